@@ -1,0 +1,20 @@
+"""Run the benchmarks: all of them, or those named (`writes` runs `bench_writes.py`)."""
+
+import importlib
+import sys
+import time
+from pathlib import Path
+
+from tests.benchmarks import harness
+
+known = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*"))
+chosen = sys.argv[1:] or known
+if unknown := set(chosen) - set(known):
+    raise SystemExit(f"No benchmark {', '.join(unknown)}. Choose from: {', '.join(known)}")
+for name in chosen:
+    module = importlib.import_module(f"tests.benchmarks.bench_{name}")
+    print(f"{name}: {module.__doc__.splitlines()[0]}", flush=True)
+    start = time.perf_counter()
+    module.main()
+    print(f"  ({time.perf_counter() - start:.0f} s)\n", flush=True)
+print("Missed: " + "; ".join(harness.missed) if harness.missed else "Every target was met.")

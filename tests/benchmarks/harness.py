@@ -1,0 +1,81 @@
+"""What every benchmark shares: fresh processes, peak memory, scratch space and reporting."""
+
+import json
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[2]
+missed = []
+
+
+def report(label, figure, *, at_least=None, at_most=None, unit="x", detail=""):
+    """Print one figure, and whether it meets its target if it has one."""
+    verdict = ""
+    if at_least is not None or at_most is not None:
+        met = figure >= at_least if at_most is None else figure <= at_most
+        target = f">= {at_least}" if at_most is None else f"<= {at_most}"
+        verdict = f"[target {target}{unit}: {'met' if met else 'MISSED'}]"
+        if not met:
+            missed.append(label)
+    print(f"  {label}: {figure:.4g}{unit} {verdict} {detail}".rstrip(), flush=True)
+
+
+def seconds(function, *args, **kwargs):
+    start = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - start
+
+
+def _status_bytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def peak_rss():
+    return _status_bytes("VmHWM")
+
+
+def reset_peak_rss():
+    """Forget the peak so far, and return the baseline that growth is measured from."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return _status_bytes("VmRSS")
+
+
+@contextmanager
+def scratch(needs=0):
+    """A folder that is removed afterwards, refused up front if `needs` bytes do not fit."""
+    with tempfile.TemporaryDirectory(prefix="tracestore-bench-") as folder:
+        free = shutil.disk_usage(folder).free
+        if free < 1.1 * needs:
+            raise SystemExit(f"Needs {needs / 1e9:.0f} GB in {folder}; set TMPDIR to a larger disk")
+        yield Path(folder)
+
+
+def isolated(function, *args, cap=None):
+    """Call a module-level function in a new process, with JSON arguments and result.
+
+    `cap` limits the process's data segment in bytes, as `prlimit --data` does.
+    """
+    module = sys.modules[function.__module__].__spec__.name
+    with tempfile.NamedTemporaryFile("r") as result:
+        call = json.dumps([module, function.__name__, args, result.name])
+        subprocess.run(
+            [sys.executable, "-c", _CALL, call],
+            cwd=REPOSITORY,
+            check=True,
+            preexec_fn=cap and (lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))),
+        )
+        return json.load(result)
+
+
+_CALL = """
+import importlib, json, pathlib, sys
+module, name, args, result = json.loads(sys.argv[1])
+pathlib.Path(result).write_text(json.dumps(getattr(importlib.import_module(module), name)(*args)))
+"""

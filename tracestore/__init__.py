@@ -1,0 +1,1 @@
+"""A disk instead of RAM for Bayesian samplers."""

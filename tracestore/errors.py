@@ -1,0 +1,52 @@
+"""Exception types. Each is a `TraceError` and also the built-in that fits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class TraceError(Exception):
+    """Base of every error that tracestore raises."""
+
+
+class InvalidInputError(TraceError, ValueError):
+    """An argument, a draw or a file cannot be used as given."""
+
+
+class RunExistsError(TraceError, FileExistsError):
+    """Going on would replace draws or files that are already there."""
+
+
+class RunNotFoundError(TraceError, FileNotFoundError):
+    """There is no run at the path."""
+
+
+class ChainBusyError(TraceError, RuntimeError):
+    """Another live writer holds the chain."""
+
+
+class DamagedRunError(TraceError, OSError):
+    """Stored data is missing or fails its checksum."""
+
+
+class WriteError(TraceError, OSError):
+    """Storage refused a write. Committed draws are intact."""
+
+
+class MissingExtraError(TraceError, ImportError):
+    """An optional library is not installed."""
+
+
+class TraceWarning(UserWarning):
+    """Something that deserves attention but stops nothing."""
+
+
+@contextmanager
+def _needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the imports of an optional library, so that its absence names the remedy."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{error.name} is not installed. In a clone of tracestore, run: "
+            f'pip install ".[{extra}]"'
+        ) from error

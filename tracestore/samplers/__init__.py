@@ -1,0 +1,1 @@
+"""One adapter a library. Each translates; none holds storage logic."""

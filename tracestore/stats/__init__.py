@@ -1,0 +1,1 @@
+"""Diagnostics computed a block of parameters at a time."""

@@ -1,0 +1,1 @@
+"""The run on disk: layout, durable writes, commits and lazy reads."""
