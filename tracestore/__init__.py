@@ -1,1 +1,35 @@
 """A disk instead of RAM for Bayesian samplers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tracestore.errors import TraceError as TraceError
+from tracestore.errors import TraceWarning as TraceWarning
+
+if TYPE_CHECKING:
+    from tracestore.api import open as open
+    from tracestore.api import save as save
+    from tracestore.store.trace import ZarrTrace as ZarrTrace
+
+# Loaded on first use, so that a program pays only for the libraries that it needs.
+_EXPORTS = {
+    "ZarrTrace": "store.trace",
+    "open": "api",
+    "save": "api",
+}
+
+__all__ = ["TraceError", "TraceWarning"]
+__all__ += [name for name in _EXPORTS if name != "open"]  # a star import keeps the built-in
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_EXPORTS})

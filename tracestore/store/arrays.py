@@ -1,0 +1,164 @@
+"""Checked reads and durable writes of one array's shards."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+
+from tracestore.errors import DamagedRunError
+from tracestore.store.catalog import RECORDS, Record
+from tracestore.store.codecs import CorruptError
+from tracestore.store.documents import get_document
+from tracestore.store.folder import Folder
+from tracestore.store.schema import ArraySpec
+from tracestore.store.shards import ShardReader, Stamp, encode_shard, shard_identity
+from tracestore.store.sources import Source
+
+type Indices = range | np.ndarray
+
+
+class _Piece(NamedTuple):
+    """What one chunk gives along one axis."""
+
+    chunk: int  # within its shard
+    source: slice | np.ndarray
+    target: slice
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    source: Source
+    group: str
+    uid: str
+    spec: ArraySpec
+    epochs: dict[int, int] = field(default_factory=dict)  # by slot, when the reader opened
+    staging: str | None = None  # the folder that holds the group until it is moved into place
+
+    def write_shard(self, position: tuple[int, ...], block: np.ndarray, epoch: int = 0) -> None:
+        assert isinstance(self.source, Folder)
+        key = self.spec.shard_key(position)
+        rows = block.shape[1] if self.spec.role == "draws" else 0
+        stamp = Stamp(shard_identity(self.uid, self.group, key), epoch, rows)
+        self.source.put(
+            f"{self.staging or self.group}/{key}", encode_shard(self.spec, block, stamp)
+        )
+
+    def write(self, values: np.ndarray) -> None:
+        for position in np.ndindex(self.spec.shard_grid):
+            self.write_shard(position, values[(*self.region(position), ...)])
+
+    def region(self, position: tuple[int, ...]) -> tuple[slice, ...]:
+        steps = zip(position, self.spec.shards, strict=True)
+        return tuple(slice(number * step, (number + 1) * step) for number, step in steps)
+
+    @contextmanager
+    def shard(self, position: tuple[int, ...]) -> Iterator[ShardReader]:
+        """An open shard. Whatever is wrong with it comes as `CorruptError`."""
+        key = self.spec.shard_key(position)
+        try:
+            with self._open(key) as file:
+                yield ShardReader(file, self.spec, shard_identity(self.uid, self.group, key))
+        except FileNotFoundError:
+            raise CorruptError("the file is missing") from None
+        except (BadZipFile, EOFError, IsADirectoryError, NotADirectoryError) as error:
+            raise CorruptError(f"the file cannot be read ({error})") from error
+
+    def _open(self, key: str) -> IO[bytes]:
+        if self.staging:
+            try:
+                return self.source.open(f"{self.staging}/{key}")
+            except FileNotFoundError:
+                pass  # moved into place since
+        return self.source.open(f"{self.group}/{key}")
+
+    def read(self, index: tuple[Indices, ...] | None = None) -> np.ndarray:
+        """The outer product of the indices on each axis, reading each needed chunk once."""
+        index = tuple(map(range, self.spec.shape)) if index is None else index
+        ordered, orders = zip(*map(_ascending, index), strict=True) if index else ((), ())
+        result = np.empty(tuple(map(len, ordered)), self.spec.dtype)
+        axes = [
+            _split(indices, chunk, count).items()
+            for indices, chunk, count in zip(
+                ordered, self.spec.chunks, self.spec.chunks_per_shard, strict=True
+            )
+        ]
+        is_scattered = any(isinstance(indices, np.ndarray) for indices in ordered)
+        for shard in itertools.product(*axes):
+            position = tuple(number for number, _ in shard)
+            try:
+                with self.shard(position) as reader:
+                    if self.spec.role == "draws":
+                        last_draw = ordered[1][shard[1][1][-1].target.stop - 1]
+                        self._check_draws(reader.stamp, position, int(last_draw) + 1)
+                    for pieces in itertools.product(*(pieces for _, pieces in shard)):
+                        chunk, source, target = zip(*pieces, strict=True) if pieces else ((),) * 3
+                        values = reader.chunk(chunk)
+                        result[target] = _pick(values, source) if is_scattered else values[source]
+            except CorruptError as error:
+                raise DamagedRunError(
+                    f"{self.source.path}: {self.describe(position)} cannot be read: {error}. "
+                    "If the run was rewritten since it was opened, open it again. Otherwise "
+                    "ts.verify lists the damage, and ts.repair keeps what is sound."
+                ) from error
+        for axis, order in enumerate(orders):
+            if order is not None:
+                result = result.take(order, axis)
+        return result
+
+    def _check_draws(self, stamp: Stamp, position: tuple[int, ...], needed: int) -> None:
+        slot = position[0] * self.spec.shards[0]
+        epoch = self.epochs.get(slot, 0)
+        if stamp.epoch > epoch:
+            record = get_document(self.source, f"{RECORDS}/{slot}", Record.from_json)
+            cuts = record.rewinds[epoch:] if record else ()
+            if needed > min((cut[self.group.startswith("warmup_")] for cut in cuts), default=0):
+                raise CorruptError("the chain has gone back to an earlier draw")
+        if needed > position[1] * self.spec.shards[1] + stamp.rows:
+            raise CorruptError("the file holds fewer draws than were committed")
+
+    def describe(self, position: tuple[int, ...]) -> str:
+        text = f"{self.group} variable {self.spec.name!r}"
+        if self.spec.role != "draws":
+            return text
+        chains, draws = self.region(position)[:2]
+        return f"{text}, chain {chains.start}, draws {draws.start} to {draws.stop - 1}"
+
+
+def _ascending(indices: Indices) -> tuple[Indices, np.ndarray | None]:
+    """Sorted, distinct indices, and the order that restores those given."""
+    if isinstance(indices, range) and indices.step > 0:
+        return indices, None
+    indices = np.asarray(indices, np.int64)
+    distinct, order = np.unique(indices, return_inverse=True)
+    restore = None if np.array_equal(distinct, indices) else order
+    if len(distinct) and distinct[-1] - distinct[0] == len(distinct) - 1:
+        return range(distinct[0], distinct[-1] + 1), restore
+    return distinct, restore
+
+
+def _split(indices: Indices, chunk: int, chunks_per_shard: int) -> dict[int, list[_Piece]]:
+    shards: dict[int, list[_Piece]] = {}
+    done = 0
+    while done < len(indices):
+        number, first = divmod(int(indices[done]), chunk)
+        source: Any
+        if isinstance(indices, range):
+            stop = min(len(indices), done + len(range(first, chunk, indices.step)))
+            source = slice(first, first + (stop - done - 1) * indices.step + 1, indices.step)
+        else:
+            stop = int(indices.searchsorted((number + 1) * chunk))
+            source = indices[done:stop] - number * chunk
+        shard, within = divmod(number, chunks_per_shard)
+        shards.setdefault(shard, []).append(_Piece(within, source, slice(done, stop)))
+        done = stop
+    return shards
+
+
+def _pick(values: np.ndarray, source: tuple[Any, ...]) -> np.ndarray:
+    for axis, indices in enumerate(source):
+        values = values[(*[slice(None)] * axis, indices)]
+    return values

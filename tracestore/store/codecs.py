@@ -1,0 +1,103 @@
+"""One chunk to bytes and back, through core Zarr v3 codecs."""
+
+import math
+from typing import Any
+
+import google_crc32c
+import numcodecs
+import numpy as np
+from numcodecs import blosc
+
+from tracestore.errors import InvalidInputError
+
+type Compressor = dict[str, Any] | None  # a Zarr v3 codec, as in an array's metadata
+
+_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
+
+
+class CorruptError(Exception):
+    """Bytes that fail a check. Callers add which variable and draws they belong to."""
+
+
+def choose_compressor(choice: Any, dtype: np.dtype) -> Compressor:
+    """The codec for a user's `compressor=`."""
+    if choice is None or choice == "none":
+        return None
+    if choice in ("auto", "lz4", "zstd"):
+        cname = "lz4" if choice == "auto" else choice
+        settings = {"cname": cname, "clevel": 3, "shuffle": "shuffle", "blocksize": 0}
+        codec = {"name": "blosc", "configuration": settings}
+    else:
+        codec = choice.to_dict() if hasattr(choice, "to_dict") else {}
+    if codec.get("name") not in ("blosc", "zstd", "gzip"):
+        raise InvalidInputError(
+            f'compressor={choice!r} is not known. Use "auto", "lz4", "zstd", None, '
+            "or zarr's BloscCodec, ZstdCodec or GzipCodec."
+        )
+    configuration: Any = codec["configuration"]
+    if codec["name"] == "blosc":
+        configuration = {**configuration, "typesize": dtype.itemsize}
+    return {"name": codec["name"], "configuration": configuration}
+
+
+def with_checksum(data: bytes) -> tuple[bytes, bytes]:
+    return data, google_crc32c.value(data).to_bytes(4, "little")
+
+
+def without_checksum(data: bytes, what: str) -> memoryview:
+    # The CRC-32C of any bytes followed by their own checksum is this constant.
+    if len(data) < 4 or google_crc32c.value(data) != 0x48674BC7:
+        raise CorruptError(f"{what} fails its checksum")
+    return memoryview(data)[:-4]
+
+
+class ChunkCodec:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        compressor: Compressor,
+        order: tuple[int, ...] | None,
+    ) -> None:
+        self._dtype = dtype
+        self._compressor = compressor
+        self._order = order
+        self._stored_shape = tuple(shape[axis] for axis in order) if order else shape
+        self._restore = tuple(np.argsort(order)) if order else None
+        self._size = math.prod(shape)
+
+    def encode(self, chunk: np.ndarray) -> tuple[bytes, bytes]:
+        flat = (chunk.transpose(self._order) if self._order else chunk).ravel()
+        if self._dtype.kind == "O":
+            flat = np.frombuffer(numcodecs.VLenUTF8().encode(flat), np.uint8)
+        elif self._dtype.kind in "Mm":
+            flat = flat.view(np.int64)
+        if self._compressor is None:
+            return with_checksum(flat.tobytes())
+        settings = self._compressor["configuration"]
+        if self._compressor["name"] != "blosc":
+            return with_checksum(bytes(self._numcodec().encode(flat)))
+        cname, shuffle = settings["cname"].encode(), _SHUFFLES[settings["shuffle"]]
+        return with_checksum(
+            blosc.compress(flat, cname, settings["clevel"], shuffle, settings["blocksize"])
+        )
+
+    def decode(self, stored: bytes) -> np.ndarray:
+        data: Any = without_checksum(stored, "a chunk")
+        try:
+            if self._compressor is not None:
+                is_blosc = self._compressor["name"] == "blosc"
+                data = blosc.decompress(data) if is_blosc else self._numcodec().decode(data)
+            if self._dtype.kind == "O":
+                flat = numcodecs.VLenUTF8().decode(data)
+            else:
+                flat = np.frombuffer(data, self._dtype)
+            chunk = flat.reshape(self._stored_shape)
+        except (RuntimeError, ValueError) as error:
+            raise CorruptError(f"a chunk does not decode ({error})") from error
+        return chunk.transpose(self._restore) if self._restore else chunk
+
+    def _numcodec(self) -> Any:
+        assert self._compressor is not None
+        codec = {"zstd": numcodecs.Zstd, "gzip": numcodecs.GZip}[self._compressor["name"]]
+        return codec(**self._compressor["configuration"])

@@ -1,0 +1,118 @@
+"""Chunk and shard shapes from shapes, dtypes and budgets. Nothing here touches storage."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tracestore.errors import InvalidInputError
+
+type Shape = tuple[int, ...]
+
+KB, MB = 2**10, 2**20
+SHARD_BYTES = 64 * MB
+COLUMN_BYTES = 32 * MB  # all chains and draws of one chunk's parameters: what analysis must hold
+MIN_CHUNK_BYTES = 16 * KB  # below this, the cost of a chunk outweighs its bytes
+MAX_CHUNK_BYTES = 1 * MB
+ASSUMED_DRAWS = 1000
+# Of `memory`, for one of the two sets of buffers. The rest is for encoding and samplers' blocks.
+BUFFER_SHARE = 3 / 8
+
+
+class Layout(NamedTuple):
+    chunks: Shape
+    shards: Shape
+
+
+def plan_rows(draw_bytes: Sequence[int], budget: int, draws: int | None) -> list[int]:
+    """How many draws of each variable to buffer, which is also how many share a file.
+
+    Small variables take what they can use and leave the rest of the budget to large ones.
+    """
+    rows = [1] * len(draw_bytes)
+    spare = budget - sum(draw_bytes)
+    by_size = sorted(range(len(rows)), key=draw_bytes.__getitem__)
+    larger = sum(draw_bytes)
+    for served, index in enumerate(by_size):
+        size = draw_bytes[index]
+        # Half is shared equally and half by size, so neither kind of variable starves the other.
+        share = max(spare, 0) * (1 / (len(rows) - served) + size / max(larger, 1)) / 2
+        rows[index] = min(1 + int(share // max(size, 1)), _useful_rows(size, draws))
+        spare -= (rows[index] - 1) * size
+        larger -= size
+    return rows
+
+
+def _useful_rows(draw_bytes: int, draws: int | None) -> int:
+    size = max(draw_bytes, 8)
+    # A low hint must not turn a long run of small draws into countless files.
+    floor = min(4096, 256 * KB // size)
+    ceiling = min(2**17, max(64, SHARD_BYTES // 2 // size))
+    return min(ceiling, max(draws or 4096, floor))
+
+
+def plan_draws(
+    shape: Shape, itemsize: int, *, rows: int, writer_chains: int, chains: int, draws: int | None
+) -> Layout:
+    """The layout of a variable that arrives a draw at a time and is read a parameter at a time."""
+    depth = writer_chains * rows * itemsize
+    width = COLUMN_BYTES // (chains * max(draws or ASSUMED_DRAWS, rows) * itemsize)
+    width = min(max(width, MIN_CHUNK_BYTES // depth), MAX_CHUNK_BYTES // depth)
+    return _gather(
+        (writer_chains, rows), (writer_chains, rows, *tile(shape, width)), shape, itemsize
+    )
+
+
+def plan_override(name: str, choice: Any, shape: Shape, itemsize: int, chains: int) -> Layout:
+    """The layout for a user's chunk shape: `(draws, *axes)` or `(chains, draws, *axes)`."""
+    try:
+        sizes = tuple(map(operator.index, choice))
+    except TypeError:
+        sizes = ()
+    if len(sizes) == len(shape) + 1:
+        sizes = (chains, *sizes)
+    if len(sizes) != len(shape) + 2 or min(sizes) < 1 or chains % sizes[0]:
+        raise InvalidInputError(
+            f"chunks={choice!r} does not fit {name!r}, whose draws have shape {shape}. Give a "
+            "number of draws, or positive sizes for the draw axis and each axis of the variable."
+        )
+    axes = (min(size, max(length, 1)) for size, length in zip(sizes[2:], shape, strict=True))
+    return _gather((chains, sizes[1]), (*sizes[:2], *axes), shape, itemsize)
+
+
+def _gather(sample_shard: Shape, chunks: Shape, shape: Shape, itemsize: int) -> Layout:
+    column_bytes = math.prod(sample_shard) * math.prod(chunks[2:]) * itemsize
+    return Layout(chunks, (*sample_shard, *tile(shape, SHARD_BYTES // column_bytes, chunks[2:])))
+
+
+def plan_fixed(shape: Shape, itemsize: int, block: Shape | None, sample_axes: int) -> Layout:
+    """The layout of an array whose shape is known, one shard for each `block` that arrives."""
+    block = block or tile(shape, SHARD_BYTES // itemsize)
+    samples = max(1, math.prod(shape[:sample_axes]))
+    depth = math.prod(block[:sample_axes]) * itemsize
+    width = max(COLUMN_BYTES // (samples * itemsize), MIN_CHUNK_BYTES // depth)
+    wanted = tile(block[sample_axes:], min(width, MAX_CHUNK_BYTES // depth))
+    chunks, shards = [], []
+    for size, edge, chunk in zip(shape, block, block[:sample_axes] + wanted, strict=True):
+        # Blocks must end on chunk edges, except at the end of the axis.
+        chunks.append(chunk if edge >= size else _nearest_divisor(edge, chunk))
+        shards.append(-(-edge // chunks[-1]) * chunks[-1])
+    return Layout(tuple(chunks), tuple(shards))
+
+
+def _nearest_divisor(number: int, target: int) -> int:
+    low = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
+    divisors = low + [number // factor for factor in low]
+    return min(divisors, key=lambda divisor: max(divisor / target, 4 * target / divisor))
+
+
+def tile(shape: Shape, count: int, unit: Shape | None = None) -> Shape:
+    """The shape of a tile of at most `count` units, with trailing axes whole where they fit."""
+    sizes = []
+    for size, step in zip(shape[::-1], (unit or (1,) * len(shape))[::-1], strict=True):
+        units = max(1, -(-size // step))
+        pieces = -(-units // max(count, 1))
+        taken = -(-units // pieces)  # even pieces, so that the last is not mostly padding
+        sizes.append(taken * step)
+        count //= taken
+    return tuple(sizes[::-1])

@@ -1,0 +1,5 @@
+"""The one link from `ZarrTrace` to PyMC."""
+
+
+class PyMCLink:
+    pass
