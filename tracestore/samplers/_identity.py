@@ -1,0 +1,68 @@
+"""What an adapter records of a run: digests for a resume to match, and its library's version."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tracestore.store.values import to_numpy
+
+
+def digest(*values: Any) -> str:
+    """A short digest that is the same in every process for the same values.
+
+    It follows containers, dataclasses, tables, sparse matrices and arrays of any library.
+    A function counts by its name, and any other object by the name of its type.
+    """
+    total = hashlib.sha256()
+    for part in _parts(values):
+        total.update(part if isinstance(part, np.ndarray) else f"{part!a};".encode())
+    return total.hexdigest()[:16]
+
+
+def library_attrs(library: str, **more: Any) -> dict[str, Any]:
+    """ArviZ's attributes for the sampler that made a run, given its distribution's name."""
+    return {"inference_library": library, "inference_library_version": version(library), **more}
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | complex | str | bytes | range):
+        yield value
+    elif isinstance(value, Mapping):
+        yield "mapping", len(value)
+        for key in sorted(value, key=digest):
+            yield from _parts((key, value[key]))
+    elif isinstance(value, list | tuple):
+        yield "sequence", len(value)
+        for item in value:
+            yield from _parts(item)
+    elif isinstance(value, set | frozenset):
+        yield sorted(map(digest, value))
+    elif isinstance(value, type) or hasattr(value, "__qualname__"):
+        yield value.__qualname__
+    elif isinstance(value, pd.DataFrame):
+        yield from _parts(list(value.items()))
+    elif str(getattr(value, "dtype", "")).startswith("key<"):
+        import jax  # already loaded, as the caller holds one of its keys
+
+        yield from _parts(jax.random.key_data(value))
+    elif hasattr(value, "tocoo"):
+        sparse = value.tocoo()
+        yield from _parts((sparse.shape, sparse.coords, sparse.data))
+    elif hasattr(value, "__array__"):
+        array = to_numpy(value)
+        yield array.dtype.name, array.shape
+        if array.dtype.kind in "OT":
+            yield from _parts(array.ravel().tolist())
+        else:
+            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    elif dataclasses.is_dataclass(value):
+        yield from _parts([getattr(value, field.name) for field in dataclasses.fields(value)])
+    else:
+        yield type(value).__qualname__
