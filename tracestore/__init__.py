@@ -9,6 +9,12 @@ from tracestore.errors import TraceWarning as TraceWarning
 if TYPE_CHECKING:
     from tracestore.api import open as open
     from tracestore.api import save as save
+    from tracestore.stats.convergence import ess as ess
+    from tracestore.stats.convergence import mcse as mcse
+    from tracestore.stats.convergence import rhat as rhat
+    from tracestore.stats.diagnose import diagnose as diagnose
+    from tracestore.stats.loo import loo as loo
+    from tracestore.stats.summary import summary as summary
     from tracestore.store.trace import ZarrTrace as ZarrTrace
 
 # Loaded on first use, so that a program pays only for the libraries that it needs.
@@ -16,6 +22,12 @@ _EXPORTS = {
     "ZarrTrace": "store.trace",
     "open": "api",
     "save": "api",
+    "summary": "stats.summary",
+    "rhat": "stats.convergence",
+    "ess": "stats.convergence",
+    "mcse": "stats.convergence",
+    "loo": "stats.loo",
+    "diagnose": "stats.diagnose",
 }
 
 __all__ = ["TraceError", "TraceWarning"]

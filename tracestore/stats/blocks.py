@@ -1,0 +1,103 @@
+"""Cutting variables into blocks of parameters that fit a budget. Nothing here reads a draw."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+import dask
+import xarray as xr
+from dask.system import CPU_COUNT
+
+from tracestore.stats.statistic import BATCH_VALUES
+from tracestore.store.sizes import parse_memory
+
+type Tile = dict[Hashable, slice]
+
+_DEFAULT_MEMORY = "512MB"
+# Larger blocks are no faster, and leave cores idle at the end.
+LARGEST_BLOCK = 32 << 20
+# Our reader fills a block in place. Others may hold it as stored, decoded and joined at once.
+_OUR_COPIES, _OTHERS_COPIES = 1.5, 3
+# The kernels' sorted copies, ranks, scores and spectra, for each value in a batch.
+_SCRATCH_BYTES = 96
+
+
+def budget(memory: int | str | None) -> int:
+    """Bytes that an analysis may use. ArviZ's calls have no argument for it, hence the setting."""
+    if memory is None:
+        memory = dask.config.get("tracestore.memory", _DEFAULT_MEMORY)
+    return parse_memory(memory)
+
+
+def cores() -> int:
+    return dask.config.get("num_workers", None) or CPU_COUNT
+
+
+class Layout:
+    """How a variable's parameters lie in its source, and so what is cheap to read together."""
+
+    def __init__(self, variable: xr.Variable, sample_dims: Sequence[Hashable]) -> None:
+        self.sizes = {dim: size for dim, size in variable.sizes.items() if dim not in sample_dims}
+        self.samples = math.prod(variable.sizes[dim] for dim in sample_dims)
+        self.parameters = math.prod(self.sizes.values())
+        self.itemsize = variable.dtype.itemsize
+        copies = _OUR_COPIES if is_stored_view(variable) else _OTHERS_COPIES
+        self._held = math.ceil(copies * self.itemsize)
+        grain = _grain(variable)
+        self._grain = [max(1, min(grain.get(dim, 1), size)) for dim, size in self.sizes.items()]
+        # The parameters that one chunk of the source spans.
+        self.column = math.prod(self._grain)
+
+    def working_bytes(self, parameters: int) -> int:
+        """What one worker needs for blocks of so many parameters."""
+        values = parameters * self.samples
+        batch = min(values, max(BATCH_VALUES, self.samples))
+        return self._held * values + _SCRATCH_BYTES * batch
+
+    def parameters_within(self, share: int) -> int:
+        """The inverse of `working_bytes`, and at least one."""
+        values = max(
+            share // (self._held + _SCRATCH_BYTES),
+            (share - _SCRATCH_BYTES * max(BATCH_VALUES, self.samples)) // self._held,
+        )
+        return max(1, values // max(1, self.samples))
+
+    def parameters_in(self, size: int) -> int:
+        """How many parameters take `size` bytes, and at least a column of chunks."""
+        return max(self.column, size // max(1, self.samples * self.itemsize))
+
+    def block_shape(self, most: int) -> dict[Hashable, int]:
+        """A block of at most `most` parameters, made of whole chunks if one fits."""
+        shape, sizes = list(self._grain), list(self.sizes.values())
+        if self.column > most:
+            for axis, edge in enumerate(shape):
+                pieces = -(-edge // max(1, most * edge // math.prod(shape)))
+                shape[axis] = -(-edge // pieces)
+        else:
+            for axis in reversed(range(len(shape))):
+                shape[axis] = max(1, min(sizes[axis], shape[axis] * (most // math.prod(shape))))
+        return dict(zip(self.sizes, shape, strict=True))
+
+    def tiles(self, shape: dict[Hashable, int]) -> Iterator[Tile]:
+        """Blocks of that shape which cover the parameters, in C order."""
+        edges = [
+            [slice(start, min(start + shape[dim], size)) for start in range(0, size, shape[dim])]
+            for dim, size in self.sizes.items()
+        ]
+        return (dict(zip(self.sizes, tile, strict=True)) for tile in itertools.product(*edges))
+
+
+def is_stored_view(variable: xr.Variable) -> bool:
+    """Whether this is a variable of `ts.open`, which any blocks read equally directly."""
+    return variable.chunks is not None and hasattr(variable.data, "stored_chunks")
+
+
+def _grain(variable: xr.Variable) -> dict[Hashable, int]:
+    if is_stored_view(variable):
+        return dict(zip(variable.dims, variable.data.stored_chunks, strict=True))
+    if variable.chunks is not None:
+        return {dim: max(chunks) for dim, chunks in variable.chunksizes.items()}
+    if variable._in_memory:
+        return {}
+    preferred = variable.encoding.get("preferred_chunks", {})
+    return {dim: size if isinstance(size, int) else max(size) for dim, size in preferred.items()}

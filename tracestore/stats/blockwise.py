@@ -1,0 +1,120 @@
+"""ArviZ's own DataArray functions, applied to lazy arrays a block of parameters at a time."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import dask
+import numpy as np
+import xarray as xr
+
+from tracestore.stats import blocks
+from tracestore.stats.blocks import Layout, Tile
+
+type Arguments = dict[str, Any]
+
+# ArviZ's vectorised functions hold about this much for each value: a dozen float64 copies.
+_BYTES_A_VALUE = 96
+
+
+def is_lazy(value: Any) -> bool:
+    return isinstance(value, xr.DataArray) and value.chunks is not None
+
+
+def load(arguments: Arguments) -> Arguments:
+    """The arguments with lazy arrays read, in one graph so that shared work is done once."""
+    lazy = {name: value for name, value in arguments.items() if is_lazy(value)}
+    data = dask.compute(*(value.data for value in lazy.values()))
+    loaded = {name: lazy[name].copy(deep=False, data=x) for name, x in zip(lazy, data, strict=True)}
+    return arguments | loaded
+
+
+def parameters_a_block(layout: Layout) -> int:
+    within_budget = blocks.budget(None) // (_BYTES_A_VALUE * max(1, layout.samples))
+    return max(1, min(within_budget, layout.parameters_in(blocks.LARGEST_BLOCK)))
+
+
+def fits(array: xr.DataArray, dims: Sequence[Hashable]) -> bool:
+    layout = Layout(array.variable, dims)
+    return layout.parameters <= parameters_a_block(layout)
+
+
+def reduce(
+    function: Callable[..., Any],
+    arguments: Arguments,
+    template: xr.DataArray,
+    dims: Sequence[Hashable],
+    in_order: bool = False,
+) -> Any:
+    """Call `function` on each block of the parameters of `template`, and join the results.
+
+    `in_order` makes the blocks follow one another in C order, as a shared random stream needs.
+    """
+    layout = Layout(template.variable, dims)
+    most = parameters_a_block(layout)
+    shape = layout.block_shape(most)
+    if in_order:
+        for dim, size in reversed(layout.sizes.items()):
+            shape[dim] = max(1, min(size, most))
+            most //= size
+    results = (function(**load(_cut(arguments, tile))) for tile in layout.tiles(shape))
+    counts = [(dim, -(-size // shape[dim])) for dim, size in layout.sizes.items()]
+    return _join(results, [(dim, count) for dim, count in counts if count > 1])
+
+
+def _cut(arguments: Arguments, tile: Tile) -> Arguments:
+    return {
+        name: value.isel(tile, missing_dims="ignore") if isinstance(value, xr.DataArray) else value
+        for name, value in arguments.items()
+    }
+
+
+def _join(results: Iterator[Any], counts: Sequence[tuple[Hashable, int]]) -> Any:
+    if not counts:
+        return next(results)
+    (dim, count), *inner = counts
+    parts = [_join(results, inner) for _ in range(count)]
+    if isinstance(parts[0], tuple):
+        return tuple(_concat(each, dim) for each in zip(*parts, strict=True))
+    return _concat(parts, dim)
+
+
+def _concat(parts: Sequence[Any], dim: Hashable) -> Any:
+    if parts[0] is None:
+        return None
+    # Blocks may find different numbers of modes. ArviZ pads the missing ones with NaN.
+    longest = {
+        other: max(part.sizes[other] for part in parts) for other in parts[0].dims if other != dim
+    }
+    padded = []
+    for part in parts:
+        short = {d: (0, n - part.sizes[d]) for d, n in longest.items() if part.sizes[d] < n}
+        padded.append(part.pad(short) if short else part)
+    return xr.concat(padded, dim, coords="minimal", compat="override", join="exact")
+
+
+def transform(
+    function: Callable[[xr.DataArray], xr.DataArray], array: xr.DataArray, dims: Sequence[Hashable]
+) -> xr.DataArray:
+    """A lazy result as large as `array`, from a `function` that treats each parameter alone."""
+    layout = Layout(array.variable, dims)
+    first = function(array.isel({dim: slice(1) for dim in layout.sizes}).compute())
+    shape = layout.block_shape(max(1, parameters_a_block(layout) // blocks.cores()))
+    source = array.data.rechunk(tuple(shape.get(dim, -1) for dim in array.dims))
+    data = source.map_blocks(
+        partial(_transform_block, function, array.dims),
+        meta=np.empty((0,) * array.ndim, first.dtype),
+    )
+    result = xr.DataArray(data, array.coords, array.dims, first.name, first.attrs)
+    return result.transpose(*first.dims)
+
+
+def _transform_block(
+    function: Callable[[xr.DataArray], xr.DataArray], dims: Sequence[Hashable], block: np.ndarray
+) -> np.ndarray:
+    return function(xr.DataArray(block, dims=dims)).transpose(*dims).values
+
+
+def samples_in(array: xr.DataArray, dims: Sequence[Hashable]) -> int:
+    return math.prod(array.sizes[dim] for dim in dims)

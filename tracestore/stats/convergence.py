@@ -1,0 +1,137 @@
+"""`ts.rhat`, `ts.ess` and `ts.mcse`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.core.groupby import GroupBy
+
+from tracestore.errors import InvalidInputError
+from tracestore.stats import engine, labels, sources, statistic
+
+__all__ = ["ess", "mcse", "rhat"]
+
+type Names = str | Sequence[str] | None
+
+
+def rhat(
+    data: Any,
+    sample_dims: Names = None,
+    group: str = "posterior",
+    var_names: Names = None,
+    filter_vars: str | None = None,
+    coords: Mapping[Any, Any] | None = None,
+    method: str = "rank",
+    chain_axis: int | None = 0,
+    draw_axis: int = 1,
+    *,
+    memory: int | str | None = None,
+    progress: bool | None = None,
+) -> Any:
+    """R-hat, as `arviz.rhat` gives it. `data`, `memory` and `progress` are as in `summary`."""
+    job = _Job(
+        statistic.rhat(method), sample_dims, group, var_names, filter_vars, coords, memory, progress
+    )
+    return job.run(data, chain_axis, draw_axis)
+
+
+def ess(
+    data: Any,
+    sample_dims: Names = None,
+    group: str = "posterior",
+    var_names: Names = None,
+    filter_vars: str | None = None,
+    coords: Mapping[Any, Any] | None = None,
+    method: str = "bulk",
+    relative: bool = False,
+    prob: float | Sequence[float] | None = None,
+    chain_axis: int | None = 0,
+    draw_axis: int = 1,
+    *,
+    memory: int | str | None = None,
+    progress: bool | None = None,
+) -> Any:
+    """Effective sample size, as `arviz.ess` gives it. See `summary` for the added arguments."""
+    request = statistic.ess(method, relative, prob)
+    job = _Job(request, sample_dims, group, var_names, filter_vars, coords, memory, progress)
+    return job.run(data, chain_axis, draw_axis)
+
+
+def mcse(
+    data: Any,
+    sample_dims: Names = None,
+    group: str = "posterior",
+    var_names: Names = None,
+    filter_vars: str | None = None,
+    coords: Mapping[Any, Any] | None = None,
+    method: str = "mean",
+    prob: float | None = None,
+    circular: bool = False,
+    chain_axis: int | None = 0,
+    draw_axis: int = 1,
+    *,
+    memory: int | str | None = None,
+    progress: bool | None = None,
+) -> Any:
+    """Monte Carlo error, as `arviz.mcse` gives it. See `summary` for the added arguments."""
+    request = statistic.mcse(method, prob, circular)
+    job = _Job(request, sample_dims, group, var_names, filter_vars, coords, memory, progress)
+    return job.run(data, chain_axis, draw_axis)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One diagnostic of one selection. Its result is the same kind of object as its input."""
+
+    request: statistic.Statistic
+    sample_dims: Any
+    group: str
+    var_names: Names
+    filter_vars: str | None
+    coords: Mapping[Any, Any] | None
+    memory: int | str | None
+    progress: bool | None
+
+    def run(self, data: Any, chain_axis: int | None, draw_axis: int) -> Any:
+        if isinstance(data, list | tuple | np.ndarray):
+            array = xr.DataArray(np.asarray(data))
+            axes = [draw_axis] if chain_axis is None else [chain_axis, draw_axis]
+            if not all(-array.ndim <= axis < array.ndim for axis in axes):
+                raise InvalidInputError(
+                    f"An array of shape {array.shape} has no axes {axes}. "
+                    "Set chain_axis and draw_axis."
+                )
+            job = replace(self, sample_dims=[array.dims[axis] for axis in axes], coords=None)
+            return job._of_array(array).values
+        if isinstance(data, GroupBy):
+            dims = dict.fromkeys([*sources.sample_dims_of(self.sample_dims), *data.group1d.dims])
+            job = replace(self, sample_dims=list(dims))
+            return data.map(job.run, args=(chain_axis, draw_axis))  # type: ignore[attr-defined]
+
+        with sources.opened(data, self.group) as source:
+            if isinstance(source, xr.DataArray):
+                return self._of_array(source)
+            if not isinstance(data, xr.DataTree | str) and not hasattr(data, "__fspath__"):
+                return self._of_dataset(sources.group_of(source, self.group))
+            groups = [self.group] if isinstance(self.group, str) else self.group
+            tree = xr.DataTree.from_dict(
+                {group: self._of_dataset(sources.group_of(source, group)) for group in groups}
+            )
+            return tree[self.group] if isinstance(self.group, str) else tree
+
+    def _of_array(self, array: xr.DataArray) -> xr.DataArray:
+        if array.dtype.kind == "c":
+            raise InvalidInputError("The draws are complex. Pass their .real or .imag part.")
+        job = replace(self, var_names=None)
+        (result,) = job._of_dataset(sources.group_of(array, self.group)).data_vars.values()
+        return result.rename(array.name)
+
+    def _of_dataset(self, dataset: xr.Dataset) -> xr.Dataset:
+        dims = sources.sample_dims_of(self.sample_dims)
+        sources.chain_and_draw(dims)
+        dataset = sources.select(dataset, dims, self.var_names, self.filter_vars, self.coords)
+        variables = sources.variables_of(dataset)
+        results = engine.compute(variables, dims, [self.request], self.memory, self.progress)
+        return labels.as_dataset(dataset, dims, {name: one[0] for name, one in results.items()})

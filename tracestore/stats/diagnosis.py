@@ -1,0 +1,110 @@
+"""What `ts.diagnose` returns: findings that read as text, as JSON and as arrays."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+__all__ = ["Diagnosis"]
+
+_MOST_VARIABLES_PRINTED = 20
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Diagnosis:
+    """Whether a posterior can be trusted, and where to look if not.
+
+    Attributes:
+        problems: A sentence for each check that failed. `ok` is true when there are none.
+        notes: A sentence for each check that could not be made.
+        thresholds: `rhat_max`, `ess_threshold`, `ess_min_ratio` and `bfmi_threshold` as applied.
+        variables: A row for each variable: counts of parameters past each threshold, and extremes.
+        worst: The parameters with the highest R-hat or the lowest ESS, by label.
+        stuck_chains: For each such chain, the continuous parameters that never move in it.
+        non_finite_chains: For each such chain, the parameters with a NaN or infinite draw in it.
+        divergences: Divergent transitions in each chain; None if they were not recorded.
+        max_treedepth: Transitions in each chain that hit the depth limit; None likewise.
+        bfmi: E-BFMI of each chain; None likewise.
+        rhat, ess_bulk, ess_tail: The value for every parameter.
+    """
+
+    chains: int
+    draws: int
+    parameters: int
+    problems: list[str]
+    notes: list[str]
+    thresholds: dict[str, float]
+    variables: pd.DataFrame
+    worst: pd.DataFrame
+    stuck_chains: dict[Any, int]
+    non_finite_chains: dict[Any, int]
+    divergences: dict[Any, int] | None
+    max_treedepth: dict[Any, int] | None
+    bfmi: dict[Any, float] | None
+    rhat: xr.Dataset
+    ess_bulk: xr.Dataset
+    ess_tail: xr.Dataset
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def verdict(self) -> str:
+        count = len(self.problems)
+        found = f"{count or 'No'} problem{'' if count == 1 else 's'} found"
+        return (
+            f"{found} in {self.parameters:,} parameter{'' if self.parameters == 1 else 's'} "
+            f"({self.chains:,} x {self.draws:,} draws)."
+        )
+
+    def __bool__(self) -> bool:
+        # `arviz.diagnose` is true when something is wrong, so either answer would mislead someone.
+        raise TypeError("A Diagnosis is neither true nor false. Test its .ok attribute.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the per-parameter arrays, as strict JSON: non-finite numbers are None."""
+        found = {field.name: getattr(self, field.name) for field in fields(self)}
+        brief = {name: value for name, value in found.items() if not isinstance(value, xr.Dataset)}
+        return _plain({"ok": self.ok, "verdict": self.verdict} | brief)
+
+    def __repr__(self) -> str:
+        lines = [self.verdict]
+        lines += [f"- {problem}" for problem in self.problems]
+        lines += [f"Note: {note}" for note in self.notes]
+        failing = self.variables[self.variables[["high_rhat", "low_ess", "non_finite"]].any(axis=1)]
+        if len(failing):
+            lines += [
+                "",
+                "Parameters past each threshold:",
+                _text(failing, _MOST_VARIABLES_PRINTED),
+            ]
+        if len(self.worst):
+            lines += ["", "Worst parameters:", _text(self.worst, None)]
+        return "\n".join(lines)
+
+
+def _text(table: pd.DataFrame, max_rows: int | None) -> str:
+    formats = {
+        column: ("{:.3f}" if "rhat" in column else "{:.0f}").format
+        for column in table.select_dtypes(float)
+    }
+    # Labels are the user's text, and must not be able to steer a terminal.
+    table = table.rename(lambda label: "".join(map(_printable, str(label)))).rename_axis(None)
+    return table.to_string(formatters=formats, max_rows=max_rows)
+
+
+def _printable(character: str) -> str:
+    return character if character.isprintable() else repr(character)[1:-1]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        return _plain(value.rename(str).reset_index().to_dict("records"))
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,219 @@
+"""One pass of the kernels over blocks of parameters, as plain dask tasks within a budget."""
+
+import itertools
+import math
+import sys
+import uuid
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import dask.base
+import dask.threaded
+import numpy as np
+import xarray as xr
+from dask.callbacks import Callback
+from dask.task_spec import DataNode, List, Task, TaskRef
+from rich.console import Console
+from rich.progress import Progress
+
+from tracestore.stats import blocks
+from tracestore.stats.blocks import Layout, Tile
+from tracestore.stats.statistic import BATCH_VALUES, Statistic
+
+# A job with fewer values than this is over before a progress bar could be read.
+_WORTH_A_BAR = 50_000_000
+_TASKS_A_WORKER = 8
+
+
+class _Block(NamedTuple):
+    source: TaskRef | DataNode
+    sample_axes: tuple[int, ...]
+    kind: tuple[Any, ...]  # Blocks with the same sample shape and type can share a task.
+    size: int
+    target: np.ndarray  # The view of the result that this block fills.
+
+
+@dataclass
+class _Round:
+    """Blocks that are computed together, and the graph that reads them."""
+
+    graph: dict[Any, Any] = field(default_factory=dict)
+    blocks: list[_Block] = field(default_factory=list)
+
+
+def compute(
+    variables: Mapping[Hashable, xr.Variable],
+    sample_dims: Sequence[Hashable],
+    statistics: Sequence[Statistic],
+    memory: int | str | None = None,
+    progress: bool | None = False,
+) -> dict[Hashable, np.ndarray]:
+    """The statistics of each real variable, as an array of shape (column, *parameter axes).
+
+    The last of `sample_dims` counts draws, and any before it count chains.
+    """
+    budget = blocks.budget(memory)
+    layouts = {name: Layout(variable, sample_dims) for name, variable in variables.items()}
+    # Fewer workers on whole chunks beat more workers that each decode the same chunk.
+    neediest = max((each.working_bytes(each.column) for each in layouts.values()), default=1)
+    workers = max(1, min(blocks.cores(), budget // max(1, neediest)))
+    total = sum(variable.nbytes for variable in variables.values())
+    task_bytes = min(
+        blocks.LARGEST_BLOCK, max(total // (_TASKS_A_WORKER * workers), 8 * BATCH_VALUES)
+    )
+
+    width = sum(statistic.width for statistic in statistics)
+    results = {}
+    rounds = [_Round()]
+    for name, variable in variables.items():
+        layout = layouts[name]
+        results[name] = result = np.full((width, *layout.sizes.values()), np.nan)
+        if variable.size:
+            most = min(
+                layout.parameters_within(budget // workers), layout.parameters_in(task_bytes)
+            )
+            _add_variable(rounds, variable, sample_dims, layout, most, result)
+
+    values = sum(variable.size for variable in variables.values())
+    if progress is None:
+        progress = values >= _WORTH_A_BAR and sys.stderr.isatty()
+    with _progress_bar(values, progress) as advance:
+        for each in rounds:
+            _run(each, statistics, min(task_bytes, budget // workers // 32), workers, advance)
+    return results
+
+
+def _add_variable(
+    rounds: list[_Round],
+    variable: xr.Variable,
+    sample_dims: Sequence[Hashable],
+    layout: Layout,
+    most: int,
+    result: np.ndarray,
+) -> None:
+    """Add blocks of up to `most` parameters, to the first round where that is safe."""
+    axes = variable.get_axis_num(sample_dims)
+    kind = (variable.dtype, *(variable.shape[axis] for axis in axes))
+    shape = layout.block_shape(most)
+
+    def add(into: _Round, source: Any, target: np.ndarray) -> None:
+        into.blocks.append(_Block(source, axes, kind, target[0].size * layout.samples, target))
+
+    def add_chunks(into: _Round, array: Any, target: np.ndarray) -> None:
+        graph = array.__dask_graph__()
+        if len(graph.layers) > 1:
+            graph = array.__dask_optimize__(graph, array.__dask_keys__())
+        into.graph.update(graph)
+        for key, tile in _chunk_tiles(array, axes):
+            add(into, TaskRef(key), target[:, *tile])
+
+    def whole_samples(array: Any, edges: Mapping[Hashable, int]) -> Any:
+        wanted = {axis: -1 for axis in axes if array.numblocks[axis] > 1}
+        for dim, edge in edges.items():
+            if array.chunksize[axis := variable.get_axis_num(dim)] != edge:
+                wanted[axis] = edge
+        return array.rechunk(wanted) if wanted else array
+
+    if variable.chunks is None:
+        for tile in layout.tiles(shape):
+            add(rounds[0], DataNode(None, variable.isel(tile)), _part(result, tile))
+    elif blocks.is_stored_view(variable):
+        add_chunks(rounds[0], whole_samples(variable.data, shape), result)
+    elif layout.column <= most or all(variable.data.numblocks[axis] == 1 for axis in axes):
+        # Another graph's blocks may be costly to make, so they are joined but never split.
+        add_chunks(rounds[0], whole_samples(variable.data, {}), result)
+    else:
+        # Every chunk holds a few draws of many parameters. Within one graph dask would keep them
+        # all until the last block had its slice, so each block reads them again in its own round.
+        for tile in layout.tiles(shape):
+            rounds.append(_Round())
+            add_chunks(rounds[-1], whole_samples(variable.isel(tile).data, {}), _part(result, tile))
+
+
+def _part(result: np.ndarray, tile: Tile) -> np.ndarray:
+    return result[:, *tile.values()]
+
+
+def _chunk_tiles(array: Any, sample_axes: Sequence[int]) -> Iterator[tuple[Any, list[slice]]]:
+    """The key of each block of a dask array, and the parameters in it."""
+    edges = [np.cumsum((0, *chunks)).tolist() for chunks in array.chunks]
+    for index in itertools.product(*map(range, array.numblocks)):
+        tile = [
+            slice(edges[axis][i], edges[axis][i + 1])
+            for axis, i in enumerate(index)
+            if axis not in sample_axes
+        ]
+        yield (array.name, *index), tile
+
+
+def _share_tasks(pending: Sequence[_Block], task_bytes: int) -> Iterator[list[_Block]]:
+    """Gather small blocks, so that thousands of scalar variables make a few calls of a kernel."""
+    filling: dict[Any, tuple[list[_Block], int]] = {}
+    for block in pending:
+        members, size = filling.get(block.kind, ([], 0))
+        added = block.size * block.kind[0].itemsize
+        if members and size + added > task_bytes:
+            yield members
+            members, size = [], 0
+        members.append(block)
+        filling[block.kind] = members, size + added
+    yield from (members for members, _ in filling.values())
+
+
+def _run(
+    work: _Round,
+    statistics: Sequence[Statistic],
+    task_bytes: int,
+    workers: int,
+    advance: Callable[[int], None],
+) -> None:
+    name = f"statistics-{uuid.uuid4().hex}"
+    tasks = {(name, i): members for i, members in enumerate(_share_tasks(work.blocks, task_bytes))}
+    if not tasks:
+        return
+    for key, members in tasks.items():
+        sources = List(*(block.source for block in members))
+        constants = DataNode(None, ([block.sample_axes for block in members], statistics))
+        work.graph[key] = Task(key, _evaluate, sources, constants)
+
+    def count(key: Any, *_: Any) -> None:
+        advance(sum(block.size for block in tasks.get(key, ())))
+
+    get = dask.base.get_scheduler() or dask.threaded.get
+    with Callback(posttask=count):
+        outputs = get(work.graph, list(tasks), num_workers=workers)
+    for members, output in zip(tasks.values(), outputs, strict=True):
+        start = 0
+        for block in members:
+            stop = start + block.target[0].size
+            block.target[...] = output[:, start:stop].reshape(block.target.shape)
+            start = stop
+
+
+def _evaluate(sources: Sequence[Any], constants: tuple[Any, Sequence[Statistic]]) -> np.ndarray:
+    from tracestore.stats.estimators import evaluate  # numba loads only where a task runs.
+
+    sample_axes, statistics = constants
+    parts = []
+    for source, axes in zip(sources, sample_axes, strict=True):
+        array = np.moveaxis(np.asarray(source), axes, range(len(axes)))
+        *chains, draws = array.shape[: len(axes)]
+        parts.append(array.reshape(math.prod(chains), draws, -1))
+    if len(parts) == 1:
+        return evaluate(statistics, parts[0])
+    # Parameters go first in memory: joining narrow blocks along their last axis is slow.
+    joined = np.concatenate([part.transpose(2, 0, 1) for part in parts])
+    return evaluate(statistics, joined.transpose(1, 2, 0))
+
+
+@contextmanager
+def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    if not shown:
+        yield lambda _: None
+        return
+    with Progress(console=Console(stderr=True)) as bar:
+        task = bar.add_task("Analysing draws", total=total)
+        yield lambda done: bar.advance(task, done)
+        bar.update(task, completed=total)  # A distributed scheduler reports no tasks.

@@ -1,0 +1,222 @@
+"""ArviZ's statistics of a batch of draws. Each gives one value, or a few, for each parameter."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import numpy as np
+from scipy.special import betaincinv
+
+from tracestore.stats import psis
+from tracestore.stats.draws import Draws, split_chains
+from tracestore.stats.mixing import chain_moments, effective_size
+from tracestore.stats.statistic import BATCH_VALUES, FEWEST_DRAWS, Statistic, tail_length
+
+type Estimator = Callable[..., np.ndarray]
+
+# The normal distribution function one standard deviation either side of its mean.
+_ONE_SD = (0.1586553, 0.8413447)
+
+
+def evaluate(statistics: Sequence[Statistic], block: np.ndarray) -> np.ndarray:
+    """Statistics of a real block of shape (chain, draw, parameter), as (column, parameter).
+
+    The block is taken a few parameters at a time, so that the work stays in the processor's cache.
+    """
+    chains, length, parameters = block.shape
+    result = np.full((sum(statistic.width for statistic in statistics), parameters), np.nan)
+    if block.size == 0:
+        return result
+    precision = np.float32 if block.dtype.kind == "f" and block.itemsize <= 4 else np.float64
+    step = max(1, BATCH_VALUES // (chains * length))
+    with np.errstate(all="ignore"):
+        for start in range(0, parameters, step):
+            batch = slice(start, start + step)
+            # Gathering the batch first makes the strided pass of the transposition a cached one.
+            values = block[:, :, batch].copy(order="K").transpose(2, 0, 1)
+            draws = Draws(values.astype(float, order="C"), precision)
+            result[:, batch] = np.vstack(
+                [ESTIMATORS[each.name](draws, **dict(each.options)) for each in statistics]
+            )
+    return result
+
+
+def _can_skip_nan(estimator: Estimator) -> Estimator:
+    @wraps(estimator)
+    def estimate(draws: Draws, skipna: bool = False, **options: Any) -> np.ndarray:
+        result = estimator(draws, **options).copy()
+        for row in np.flatnonzero(draws.has_nan) if skipna else ():
+            present = draws.pooled[row][~np.isnan(draws.pooled[row])]
+            if present.size:
+                alone = Draws(present[None, None], draws.precision)
+                result[..., row] = estimator(alone, **options)[..., 0]
+        return result
+
+    return estimate
+
+
+def _diagnostic(fewest_chains: int) -> Callable[[Estimator], Estimator]:
+    """Diagnostics are NaN for too few chains or draws, and for a parameter with a NaN draw."""
+
+    def decorate(estimator: Estimator) -> Estimator:
+        @wraps(estimator)
+        def estimate(draws: Draws, **options: Any) -> np.ndarray:
+            if draws.chains < fewest_chains or draws.length < FEWEST_DRAWS:
+                return np.full(draws.rows, np.nan)
+            return np.where(draws.has_nan, np.nan, estimator(draws, **options))
+
+        return estimate
+
+    return decorate
+
+
+def _eti(draws: Draws, prob: float) -> np.ndarray:
+    edge = np.float64((1 - prob) / 2)
+    return np.stack([draws.quantile(edge), draws.quantile(1 - edge)])
+
+
+def _hdi(draws: Draws, prob: float) -> np.ndarray:
+    ordered = draws.ordered
+    span = min(int(prob * draws.size), draws.size - 1)
+    start = np.argmin(ordered[:, span:] - ordered[:, : draws.size - span], axis=1)
+    return ordered[np.arange(draws.rows), np.stack([start, start + span])]
+
+
+def _iqr(draws: Draws, quantiles: tuple[float, float]) -> np.ndarray:
+    low, high = np.array(quantiles, float)
+    return draws.quantile(high) - draws.quantile(low)
+
+
+def _at_most(values: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    return (values <= limits[:, None, None]).astype(float)
+
+
+def _series(draws: Draws, method: str, prob: Any = None) -> np.ndarray:
+    """The chains whose mixing an R-hat or ESS `method` measures."""
+    match method:
+        case "bulk" | "z_scale":
+            return draws.scores
+        case "folded":
+            return draws.folded_scores()
+        case "identity":
+            return draws.values
+        case "mean" | "split":
+            whole = draws.values
+        case "sd":
+            whole = draws.squared_deviations()
+        case "median" | "quantile":
+            whole = _at_most(draws.values, draws.quantile(0.5 if method == "median" else prob))
+        case "local":
+            low, high = (draws.quantile(edge) for edge in np.array(prob, float))
+            whole = _at_most(draws.values, high) * (draws.values >= low[:, None, None])
+        case "mad":
+            # ArviZ rank-normalises this indicator, a linear map that leaves its ESS as it is.
+            whole = _at_most(draws.distances(), draws.mad)
+    return split_chains(whole)
+
+
+@_diagnostic(fewest_chains=1)
+def _ess(draws: Draws, method: str, prob: Any = None, relative: bool = False) -> np.ndarray:
+    if method == "tail":
+        low, high = (_ess(draws, method="quantile", prob=edge, relative=relative) for edge in prob)
+        return np.minimum(low, high)
+    return effective_size(_series(draws, method, prob), relative)
+
+
+@_diagnostic(fewest_chains=2)
+def _rhat(draws: Draws, method: str, superchains: tuple[int, ...] | None = None) -> np.ndarray:
+    if method == "rank":
+        bulk, tail = (
+            _rhat(draws, method=part, superchains=superchains) for part in ("z_scale", "folded")
+        )
+        return np.where(tail > bulk, tail, bulk)
+    series = _series(draws, method)
+    length = series.shape[2]
+    means, variances = chain_moments(series)
+    within = variances.mean(axis=1) * length / (length - 1)
+    if superchains is None:
+        return np.sqrt(means.var(axis=1, ddof=1) / within + (length - 1) / length)
+
+    membership = np.repeat(superchains, series.shape[1] // draws.chains)
+    grouped = means[:, np.argsort(membership)].reshape(draws.rows, max(superchains) + 1, -1)
+    if grouped.shape[2] > 1:
+        within += grouped.var(axis=2, ddof=1).mean(axis=1)
+    if grouped.shape[1] == 1:
+        return np.full(draws.rows, np.nan)
+    return np.sqrt(1 + grouped.mean(axis=2).var(axis=1, ddof=1) / within)
+
+
+@_diagnostic(fewest_chains=1)
+def _mcse(draws: Draws, method: str, prob: float = 0.5, circular: bool = False) -> np.ndarray:
+    if method == "sd":
+        squares = draws.squared_deviations()
+        variance, spread = chain_moments(squares.reshape(draws.rows, 1, -1))
+        ess = effective_size(split_chains(squares), relative=False)
+        return np.sqrt(spread[:, 0] / ess / variance[:, 0] / 4)
+
+    resultant = np.exp(1j * draws.pooled).mean(axis=1) if circular else None
+    if method == "mean":
+        variance = draws.variance
+        if resultant is not None:
+            variance = -2 * np.log(np.minimum(np.abs(resultant), 1))
+        return np.sqrt(variance / _ess(draws, method="mean"))
+
+    ess = _ess(draws, method="quantile", prob=prob)
+    ordered = draws.ordered
+    if resultant is not None:
+        ordered = np.sort(np.angle(np.exp(1j * (ordered - np.angle(resultant)[:, None]))))
+    low, high = (
+        betaincinv(ess * prob + 1, ess * (1 - prob) + 1, level) * draws.size - 1
+        for level in _ONE_SD
+    )
+    rows = np.arange(draws.rows)
+    lower = ordered[rows, np.floor(np.fmax(low, 0)).astype(int)]
+    upper = ordered[rows, np.ceil(np.fmin(high, draws.size - 1)).astype(int)]
+    return (upper - lower) / 2
+
+
+def _min_ss(draws: Draws) -> np.ndarray:
+    """The fewest draws that give a reliable mean, from the heavier tail's Pareto shape."""
+    efficiency = _ess(draws, method="tail", prob=(0.05, 0.95), relative=True)
+    result = np.full(draws.rows, np.nan)
+    for row in np.flatnonzero(np.isfinite(draws.mean + efficiency)):
+        tail = max(5, min(tail_length(draws.size, efficiency[row]), draws.size // 2))
+        if tail < draws.size:
+            ordered = draws.ordered[row]
+            left = ordered[tail] - ordered[tail - 1 :: -1]
+            right = ordered[-tail:] - ordered[-tail - 1]
+            shape = max(psis.fit_pareto(left)[0], psis.fit_pareto(right)[0])
+            result[row] = 10 ** (1 / (1 - max(0, shape))) if shape < 0.99 else np.inf
+    return result
+
+
+def _chain_faults(draws: Draws) -> np.ndarray:
+    """Whether all draws are equal, then two sets of chains: motionless and non-finite ones.
+
+    A set is a bit mask, 32 chains to a column, which `statistic.unpack_chains` reads.
+    """
+    lowest, highest = draws.values.min(axis=2), draws.values.max(axis=2)
+    finite = np.isfinite(lowest) & np.isfinite(highest)
+    constant = finite.all(axis=1) & (lowest.min(axis=1) == highest.max(axis=1))
+    chains = np.stack([finite & (lowest == highest) & ~constant[:, None], ~finite], axis=1)
+    padded = np.pad(chains, [(0, 0), (0, 0), (0, -draws.chains % 32)])
+    masks = np.packbits(padded.reshape(draws.rows, -1), axis=1).view("<u4")
+    return np.vstack([constant, masks.T])
+
+
+ESTIMATORS: dict[str, Estimator] = {
+    "mean": _can_skip_nan(lambda draws: draws.mean),
+    "std": _can_skip_nan(lambda draws: np.sqrt(draws.variance)),
+    "var": _can_skip_nan(lambda draws: draws.variance),
+    "median": _can_skip_nan(lambda draws: draws.median),
+    "mad": _can_skip_nan(lambda draws: draws.mad),
+    "iqr": _can_skip_nan(_iqr),
+    "eti": _can_skip_nan(_eti),
+    "hdi": _can_skip_nan(_hdi),
+    "ess": _ess,
+    "rhat": _rhat,
+    "mcse": _mcse,
+    "min_ss": _min_ss,
+    "loo": lambda draws, tail: psis.leave_one_out(draws.pooled, tail),
+    "chain_faults": _chain_faults,
+}

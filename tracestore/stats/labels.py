@@ -1,0 +1,61 @@
+"""Putting ArviZ's names and coordinates on bare results."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import xarray as xr
+
+
+def parameter_dims(variable: xr.Variable, sample_dims: Sequence[Hashable]) -> list[Hashable]:
+    return [dim for dim in variable.dims if dim not in sample_dims]
+
+
+def parameter_coords(
+    source: xr.Dataset | xr.DataArray, sample_dims: Sequence[Hashable]
+) -> xr.Coordinates:
+    """The coordinates that outlive a reduction over `sample_dims`."""
+    return source.coords.to_dataset().drop_dims(sample_dims, errors="ignore").coords
+
+
+def as_dataset(
+    source: xr.Dataset,
+    sample_dims: Sequence[Hashable],
+    values: Mapping[Hashable, np.ndarray],
+    leading: Sequence[str] = (),
+) -> xr.Dataset:
+    """One array a variable of `source`, with `leading` dimensions before the parameters' own."""
+    variables = source.variables
+    labelled = {
+        name: xr.Variable(
+            [*leading, *parameter_dims(variables[name], sample_dims)], array, variables[name].attrs
+        )
+        for name, array in values.items()
+    }
+    return xr.Dataset(labelled, parameter_coords(source, sample_dims))
+
+
+def row_labels(
+    source: xr.Dataset, name: Hashable, sample_dims: Sequence[Hashable]
+) -> list[Hashable]:
+    """`name[a, b]` for every parameter of a variable, in C order."""
+    dims = parameter_dims(source.variables[name], sample_dims)
+    if not dims:
+        return [name]
+    ticks = [_texts(source[dim].values) for dim in dims]
+    return [f"{name}[{inside}]" for inside in map(", ".join, itertools.product(*ticks))]
+
+
+def label_at(source: xr.Dataset, name: Hashable, position: int) -> str:
+    """The label of one parameter of a reduced variable, by its position in C order."""
+    variable = source.variables[name]
+    index = np.unravel_index(position, variable.shape) if variable.dims else ()
+    ticks = [
+        _texts(source[dim][[i]].values)[0] for dim, i in zip(variable.dims, index, strict=True)
+    ]
+    return f"{name}[{', '.join(ticks)}]" if ticks else str(name)
+
+
+def _texts(values: np.ndarray) -> list[str]:
+    # Python's own scalars format faster, but dates and floats would read differently.
+    return [f"{value}" for value in (values.tolist() if values.dtype.kind in "iuU" else values)]

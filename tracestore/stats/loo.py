@@ -1,0 +1,135 @@
+"""`ts.loo`: PSIS leave-one-out cross-validation in one pass over the observations."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import arviz_stats
+import dask
+import numpy as np
+import xarray as xr
+from arviz_base import rcParams
+from arviz_stats.base import array_stats
+from arviz_stats.loo.loo_helper import (
+    _check_log_jacobian,
+    _prepare_loo_inputs,
+    _warn_pareto_k,
+    _warn_pointwise_loo,
+)
+from arviz_stats.utils import ELPDDataLOO
+
+from tracestore.errors import InvalidInputError, TraceWarning
+from tracestore.stats import blocks, engine, labels, plugin, sources, statistic
+
+__all__ = ["loo"]
+
+_SAMPLE_DIMS = ["chain", "draw"]
+
+
+def loo(
+    data: Any,
+    pointwise: bool | None = None,
+    var_name: str | None = None,
+    reff: float | None = None,
+    log_lik_fn: Callable[..., Any] | None = None,
+    log_weights: xr.DataArray | None = None,
+    pareto_k: xr.DataArray | None = None,
+    log_jacobian: xr.DataArray | None = None,
+    mixture: bool = False,
+    moment_match: bool = False,
+    model: Any = None,
+    *,
+    memory: int | str | None = None,
+    progress: bool | None = None,
+) -> ELPDDataLOO:
+    """PSIS-LOO, as `arviz.loo` gives it but without `log_weights`, which are never formed.
+
+    A Dataset or DataArray is taken to be the log-likelihood, and `reff` is then 1 unless given.
+    `memory` and `progress` are as in `summary`. The other arguments are ArviZ's. Giving weights,
+    `mixture` or `moment_match` hands the work to ArviZ, since those need the weights.
+    """
+    with sources.opened(data) as source:
+        if isinstance(source, xr.DataTree) and not source.is_leaf:
+            tree = source
+        else:
+            tree = xr.DataTree.from_dict({"log_likelihood": sources.group_of(source, "")})
+            reff = 1.0 if reff is None else reff
+        if "posterior" in tree.children:
+            sources.refuse_weighted(tree["posterior"])
+        if log_weights is not None or pareto_k is not None or mixture or moment_match:
+            plugin.install()
+            with dask.config.set({"tracestore.memory": blocks.budget(memory)}):
+                return arviz_stats.loo(
+                    *(tree, pointwise, var_name, reff, log_lik_fn, log_weights, pareto_k),
+                    *(log_jacobian, mixture, moment_match, model),
+                )
+
+        if log_lik_fn is None:
+            dataset = _stored_log_likelihood(tree, var_name)
+        else:
+            computed = _prepare_loo_inputs(tree, var_name, log_lik_fn=log_lik_fn).log_likelihood
+            dataset = sources.select(sources.group_of(computed, ""), _SAMPLE_DIMS)
+        ((name, variable),) = sources.variables_of(dataset).items()
+        if variable.size == 0:
+            raise InvalidInputError(f"The log-likelihood {name!r} is empty: {variable.sizes}.")
+        jacobian = _check_log_jacobian(log_jacobian, labels.parameter_dims(variable, _SAMPLE_DIMS))
+        samples = dataset.sizes["chain"] * dataset.sizes["draw"]
+        if reff is None:
+            reff = _mean_ess(tree, memory, progress) / samples if dataset.sizes["chain"] > 1 else 1
+        request = statistic.loo(samples, reff)
+        rows = engine.compute({name: variable}, _SAMPLE_DIMS, [request], memory, progress)[name]
+
+    elpd_i, shape, p_loo_i = (
+        labels.as_dataset(dataset, _SAMPLE_DIMS, {name: row})[name] for row in rows
+    )
+    if jacobian is not None:
+        elpd_i = elpd_i + jacobian.reindex_like(elpd_i).variable
+    if pointwise is None:
+        pointwise = rcParams["stats.ic_pointwise"]
+    return _result(elpd_i, shape, p_loo_i, samples, pointwise)
+
+
+def _stored_log_likelihood(tree: xr.DataTree, var_name: str | None) -> xr.Dataset:
+    group = sources.group_of(tree, "log_likelihood")
+    names = list(group.data_vars)
+    if var_name not in names and (var_name is not None or len(names) != 1):
+        raise InvalidInputError(f"var_name={var_name!r} must name one log-likelihood of {names}.")
+    return sources.select(group[[var_name or names[0]]], _SAMPLE_DIMS)
+
+
+def _mean_ess(tree: xr.DataTree, memory: int | str | None, progress: bool | None) -> float:
+    if "posterior" not in tree.children:
+        raise InvalidInputError("There is no posterior to estimate reff from. Give reff.")
+    posterior = sources.select(sources.group_of(tree, "posterior"), _SAMPLE_DIMS)
+    sizes = engine.compute(
+        sources.variables_of(posterior), _SAMPLE_DIMS, [statistic.ess("mean")], memory, progress
+    )
+    return np.concatenate([each.ravel() for each in sizes.values()]).mean()
+
+
+def _result(
+    elpd_i: xr.DataArray, shape: xr.DataArray, p_loo_i: xr.DataArray, samples: int, pointwise: bool
+) -> ELPDDataLOO:
+    if unfitted := int((shape.isnull() & elpd_i.notnull()).sum()):
+        warnings.warn(
+            f"{unfitted} of {shape.size} observations of {shape.name!r} have ties in the tail of "
+            "their weights. Those weights are not smoothed, and their Pareto k is NaN.",
+            TraceWarning,
+            stacklevel=3,
+        )
+    warning, good_k = _warn_pareto_k(shape, samples)
+    elpd, se, p_loo, _ = array_stats.loo_summary(elpd_i.values, p_loo_i.values)
+    if pointwise:
+        _warn_pointwise_loo(elpd, elpd_i.values)
+    return ELPDDataLOO(
+        elpd=elpd,
+        se=se,
+        p=p_loo,
+        n_samples=samples,
+        n_data_points=elpd_i.size,
+        scale="log",
+        warning=warning,
+        good_k=good_k,
+        elpd_i=elpd_i if pointwise else None,
+        pareto_k=shape if pointwise else None,
+    )

@@ -1,0 +1,165 @@
+"""Compiled kernels for chain moments and effective sample size.
+
+Series are float64 arrays of shape (parameter, chain, draw).
+"""
+
+import numpy as np
+import scipy.fft
+from numba import njit
+
+# Sums may be reordered, which lets them use vector units. NaN and infinity keep their meaning.
+_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_exact_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath=False)
+
+_LAGS_AT_ONCE = 8
+# Summing this many lags directly costs about as much as one FFT, which gives them all.
+_MOST_DIRECT_LAGS = 512
+_FFT_VALUES = 1 << 16
+# ArviZ takes a series with a smaller range than this to be constant.
+_RESOLUTION = np.finfo(float).resolution
+
+
+def chain_moments(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of each chain and its variance about that mean, with divisor n."""
+    means, variances = np.empty((2, *series.shape[:2]))
+    _moments(series.reshape(-1, series.shape[2]), means.reshape(-1), variances.reshape(-1))
+    return means, variances
+
+
+@_kernel
+def _moments(chains: np.ndarray, means: np.ndarray, variances: np.ndarray) -> None:
+    draws = chains.shape[1]
+    for chain in range(chains.shape[0]):
+        values = chains[chain]
+        # Offsets from the first draw stay exact when the mean is large and the spread tiny.
+        origin = values[0]
+        total = squares = 0.0
+        for i in range(draws):
+            offset = _difference(values[i], origin)
+            total += offset
+            squares += offset * offset
+        means[chain] = _difference(origin, -total / draws)
+        variances[chain] = (squares - total * (total / draws)) / draws
+
+
+@_exact_kernel
+def _difference(a: float, b: float) -> float:
+    """A subtraction that the compiler may not fold into the sums around it."""
+    return a - b
+
+
+def effective_size(series: np.ndarray, relative: bool) -> np.ndarray:
+    """ESS by Geyer's initial monotone sequence, as a share of the draws if `relative`."""
+    rows, chains, draws = series.shape
+    means, variances = chain_moments(series)
+    within = variances.mean(axis=1)
+    pooled = within + means.var(axis=1, ddof=1) if chains > 1 else within
+    # The autocorrelation at a lag is `base + scale * (sum of products at that lag)`.
+    base = 1 - within * draws / (draws - 1) / pooled
+    scale = 1 / (chains * draws * pooled)
+
+    times = np.empty(rows)
+    unfinished = np.zeros(rows, bool)
+    centred = np.zeros((chains, draws + _LAGS_AT_ONCE))
+    products = np.empty(_MOST_DIRECT_LAGS)
+    _direct_times(series, means, base, scale, centred, products, times, unfinished)
+    del centred
+    for row in np.flatnonzero(unfinished):
+        products = _products_by_fft(series[row], means[row])
+        times[row] = _geyer_time(products, base[row], scale[row], draws)
+
+    size = chains * draws
+    result = (1 if relative else size) / np.maximum(times, 1 / np.log10(size))
+    flat = np.flatnonzero(pooled <= _RESOLUTION**2)
+    result[flat[np.ptp(series[flat], axis=(1, 2)) < _RESOLUTION]] = size
+    return result
+
+
+@_exact_kernel
+def _direct_times(
+    series: np.ndarray,
+    means: np.ndarray,
+    base: np.ndarray,
+    scale: np.ndarray,
+    centred: np.ndarray,
+    products: np.ndarray,
+    times: np.ndarray,
+    unfinished: np.ndarray,
+) -> None:
+    """Autocorrelation times, from only as many lags as Geyer's rule looks at."""
+    rows, chains, draws = series.shape
+    for row in range(rows):
+        for chain in range(chains):
+            source, target, mean = series[row, chain], centred[chain], means[row, chain]
+            for i in range(draws):
+                target[i] = source[i] - mean
+        known, pair, needs_more = 0, 0, True
+        while needs_more and known < products.size:
+            _eight_products(centred, draws, known, products)
+            known += _LAGS_AT_ONCE
+            while needs_more and 2 * pair < known:
+                even, odd = _correlations(products, base[row], scale[row], pair)
+                needs_more = 2 * pair < draws - 4 and even + odd > 0
+                pair += 1
+        if needs_more:
+            unfinished[row] = True
+        else:
+            times[row] = _geyer_time(products, base[row], scale[row], draws)
+
+
+@_kernel
+def _eight_products(centred: np.ndarray, draws: int, lag: int, products: np.ndarray) -> None:
+    """Sums of products at eight lags from `lag`, in one pass. Chains end in eight zeros."""
+    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = 0.0
+    for chain in range(centred.shape[0]):
+        early, late = centred[chain], centred[chain, lag:]
+        for i in range(draws - lag):
+            value = early[i]
+            s0 += value * late[i]
+            s1 += value * late[i + 1]
+            s2 += value * late[i + 2]
+            s3 += value * late[i + 3]
+            s4 += value * late[i + 4]
+            s5 += value * late[i + 5]
+            s6 += value * late[i + 6]
+            s7 += value * late[i + 7]
+    for offset, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7)):
+        products[lag + offset] = total
+
+
+def _products_by_fft(chains: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Sums of products at every lag. Spectra add over chains, so one inverse serves them all."""
+    draws = chains.shape[1]
+    length = scipy.fft.next_fast_len(2 * draws, real=True)
+    power = np.zeros(length // 2 + 1)
+    step = max(1, _FFT_VALUES // draws)
+    for start in range(0, len(chains), step):
+        some = slice(start, start + step)
+        spectra = scipy.fft.rfft(chains[some] - means[some, None], length)
+        power += (spectra.real**2 + spectra.imag**2).sum(axis=0)
+    return scipy.fft.irfft(power, length)[:draws]
+
+
+@_exact_kernel
+def _correlations(
+    products: np.ndarray, base: float, scale: float, pair: int
+) -> tuple[float, float]:
+    even = base + scale * products[2 * pair] if pair else 1.0
+    return even, base + scale * products[2 * pair + 1]
+
+
+@_exact_kernel
+def _geyer_time(products: np.ndarray, base: float, scale: float, draws: int) -> float:
+    """Add pairs of autocorrelations while they are positive, each at most the one before."""
+    total, smallest = 0.0, np.inf
+    even = odd = np.nan
+    for pair in range(draws // 2):
+        even, odd = _correlations(products, base, scale, pair)
+        if not (2 * pair < draws - 4 and even + odd > 0):
+            break
+        if even + odd < smallest:
+            smallest = even + odd
+        total += smallest
+    if np.isnan(even + odd):
+        return np.nan
+    return 2 * total - 1 + (even if even > 0 or even + odd >= 0 else 0.0)

@@ -1,0 +1,70 @@
+"""The object in ArviZ's `stats.module` setting: lazy arrays stop here, all else passes through."""
+
+from functools import wraps
+from importlib import import_module
+from typing import Any
+
+import xarray as xr
+from arviz_base import rcParams
+
+from tracestore.stats.sources import refuse_weighted
+
+
+def install() -> None:
+    """Put the plug-in in front of the module that is set, unless it is there already."""
+    current = rcParams["stats.module"]
+    if not isinstance(current, Plugin):
+        rcParams["stats.module"] = Plugin(current)
+
+
+class Plugin:
+    """Has every function of the module `behind` it, which is imported on first use."""
+
+    def __init__(self, behind: Any) -> None:
+        self.behind = behind
+
+    def __repr__(self) -> str:
+        return f"<tracestore in front of {self.behind!r}>"
+
+    def _layer(self, name: str) -> Any:
+        module = self.behind
+        if isinstance(module, str):
+            module = import_module(f"arviz_stats.{module}")
+        return getattr(module, name, module)
+
+    @property
+    def array_stats(self) -> Any:
+        return self._layer("array_stats")
+
+    @property
+    def dataarray_stats(self) -> "Plugin":
+        return self
+
+    # ArviZ looks for these two when the setting is made, too early to import anything.
+    def eti(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__("eti")(*args, **kwargs)
+
+    def rhat(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__("rhat")(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "behind":  # Copying and pickling probe for these.
+            raise AttributeError(name)
+        stock = self._layer("dataarray_stats")
+        function = getattr(stock, name)
+        if name.startswith("_") or not callable(function):
+            return function
+
+        @wraps(function)
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            arrays = [each for each in (*args, *kwargs.values()) if isinstance(each, xr.DataArray)]
+            if kwargs.get("weights") is None:
+                for array in arrays:
+                    refuse_weighted(array)
+            if all(array.chunks is None for array in arrays):
+                return function(*args, **kwargs)
+            from tracestore.stats.routes import route
+
+            return route(self, stock, name, args, kwargs)
+
+        return dispatch

@@ -1,0 +1,126 @@
+"""From what a user passes to the variables that are analysed, without reading a draw."""
+
+import os
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import xarray as xr
+from arviz_base import convert_to_datatree, rcParams
+from arviz_base.utils import _var_names
+
+from tracestore.errors import InvalidInputError, RunNotFoundError
+from tracestore.store.reader import open_run
+
+
+@contextmanager
+def opened(
+    data: Any, group: str = "posterior"
+) -> Iterator[xr.DataTree | xr.Dataset | xr.DataArray]:
+    """`data` as an xarray object. A path may hold our run, or another tool's Zarr or netCDF."""
+    if isinstance(data, xr.DataTree | xr.Dataset | xr.DataArray):
+        yield data
+    elif isinstance(data, str | os.PathLike):
+        with _open_path(data) as tree:
+            yield tree
+    else:
+        yield convert_to_datatree(data, group=group)
+
+
+def _open_path(path: Any) -> xr.DataTree:
+    try:
+        return open_run(path)
+    except RunNotFoundError as not_ours:
+        try:
+            engine = "zarr" if os.path.isdir(path) else None
+            return xr.open_datatree(path, engine=engine, cache=False)
+        except (FileNotFoundError, ValueError) as error:
+            raise not_ours from error
+
+
+def group_of(data: xr.DataTree | xr.Dataset | xr.DataArray, group: str) -> xr.Dataset:
+    """The group of a tree. Anything smaller is taken to be that group."""
+    if isinstance(data, xr.DataArray):
+        return data.to_dataset(name="x" if data.name is None else data.name)
+    if isinstance(data, xr.Dataset):
+        return data
+    if group in data.children:
+        return data.children[group].to_dataset()
+    if data.name == group or (data.is_leaf and data.data_vars):
+        return data.to_dataset()
+    raise InvalidInputError(
+        f"There is no group {group!r}. The groups are: {', '.join(data.children) or 'none'}."
+    )
+
+
+def sample_dims_of(sample_dims: str | Sequence[Hashable] | None) -> list[Hashable]:
+    dims = rcParams["data.sample_dims"] if sample_dims is None else sample_dims
+    return [dims] if isinstance(dims, str) else list(dims)
+
+
+def chain_and_draw(sample_dims: Sequence[Hashable]) -> None:
+    if len(sample_dims) not in (1, 2):
+        raise InvalidInputError(
+            f"sample_dims={sample_dims!r} must name the chain and draw dimensions, "
+            "or the draw dimension alone."
+        )
+
+
+def refuse_weighted(data: xr.DataTree | xr.Dataset | xr.DataArray | xr.Variable) -> None:
+    mark = data.attrs.get("weighted")
+    if getattr(mark, "ndim", 0) == 0 and mark == 1:
+        raise InvalidInputError(
+            "These draws are weighted, and treating them as equal would give wrong statistics. "
+            "Use ts.resample first."
+        )
+
+
+def select(
+    dataset: xr.Dataset,
+    sample_dims: Sequence[Hashable],
+    var_names: str | Sequence[str] | None = None,
+    filter_vars: str | None = None,
+    coords: Mapping[Any, Any] | None = None,
+) -> xr.Dataset:
+    """ArviZ's selection, checked, with each complex variable as `name.real` and `name.imag`."""
+    refuse_weighted(dataset)
+    names = _var_names(var_names, dataset, filter_vars)
+    if names is not None:
+        dataset = dataset[list(dict.fromkeys(names))]
+    if coords is not None:
+        dataset = dataset.sel(coords)
+
+    found = variables_of(dataset)
+    real: dict[Hashable, xr.Variable] = {}
+    for name, variable in found.items():
+        _check(name, variable, sample_dims)
+        if variable.dtype.kind != "c":
+            real[name] = variable
+            continue
+        for part in ("real", "imag"):
+            if f"{name}.{part}" in found:
+                raise InvalidInputError(
+                    f"The {part} part of {name!r} would have the name of the variable "
+                    f"'{name}.{part}'. Choose one of them with var_names."
+                )
+            real[f"{name}.{part}"] = getattr(variable, part)
+    return dataset if len(real) == len(found) else xr.Dataset(real, dataset.coords, dataset.attrs)
+
+
+def _check(name: Hashable, variable: xr.Variable, sample_dims: Sequence[Hashable]) -> None:
+    refuse_weighted(variable)
+    if missing := [dim for dim in sample_dims if dim not in variable.dims]:
+        raise InvalidInputError(
+            f"{name!r} has dimensions {variable.dims}, without {missing}. "
+            "Leave it out with var_names, or set sample_dims."
+        )
+    if variable.dtype.kind not in "biufc":
+        raise InvalidInputError(
+            f"{name!r} holds {variable.dtype}, not numbers. Leave it out with var_names."
+        )
+
+
+def variables_of(dataset: xr.Dataset) -> dict[Hashable, xr.Variable]:
+    """The data variables. Asking for each as a DataArray would take quadratic time."""
+    variables = dataset.variables
+    return {name: variables[name] for name in dataset.data_vars}

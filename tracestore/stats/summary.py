@@ -1,0 +1,77 @@
+"""`ts.summary`: ArviZ's table from one read and one sort."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from arviz_base import rcParams
+
+from tracestore.errors import InvalidInputError
+from tracestore.stats import engine, labels, sources, statistic, table
+
+__all__ = ["summary"]
+
+
+def summary(
+    data: Any,
+    var_names: str | Sequence[str] | None = None,
+    filter_vars: str | None = None,
+    group: str = "posterior",
+    coords: Mapping[Any, Any] | None = None,
+    sample_dims: str | Sequence[str] | None = None,
+    kind: str = "all",
+    fmt: str = "wide",
+    ci_prob: float | None = None,
+    ci_kind: str | None = None,
+    round_to: int | str | None = "auto",
+    skipna: bool = False,
+    *,
+    memory: int | str | None = None,
+    progress: bool | None = None,
+) -> pd.DataFrame | xr.Dataset:
+    """Summary statistics and diagnostics of every parameter, as `arviz.summary` gives them.
+
+    Args:
+        data: A path, or a DataTree, Dataset or DataArray, lazy or in memory.
+        memory: The budget for draws and working space. The default is the dask setting
+            `tracestore.memory`, or 512 MB.
+        progress: Whether to show a bar. By default a long job in a terminal has one.
+
+    The other arguments are ArviZ's.
+    """
+    statistic.choice("fmt", fmt, ("wide", "long", "xarray"))
+    requested = statistic.summary_columns(kind, ci_kind, ci_prob, skipna)
+    dims = sources.sample_dims_of(sample_dims)
+    if not kind.startswith("stats"):
+        sources.chain_and_draw(dims)
+    with sources.opened(data, group) as source:
+        dataset = sources.select(
+            sources.group_of(source, group), dims, var_names, filter_vars, coords
+        )
+        if not dataset.data_vars:
+            raise InvalidInputError(f"No variable of {group!r} is selected. Check var_names.")
+        variables = sources.variables_of(dataset)
+        results = engine.compute(variables, dims, list(requested.values()), memory, progress)
+
+    formatted = round_to == "auto" and fmt != "xarray"
+    if not formatted:
+        precision = rcParams["stats.round_to"] if round_to in ("auto", None) else round_to
+        for result in results.values():
+            result[...] = table.rounded(result, precision)
+    columns = [name for names in requested for name in names]
+    if fmt == "wide":
+        frame = pd.DataFrame(
+            np.hstack([result.reshape(len(columns), -1) for result in results.values()]).T,
+            index=[label for name in results for label in labels.row_labels(dataset, name, dims)],
+            columns=columns,
+            copy=False,
+        )
+    else:
+        labelled = labels.as_dataset(dataset, dims, results, ["summary"])
+        labelled = labelled.assign_coords(summary=np.array(columns, object))
+        if fmt == "xarray":
+            return labelled
+        frame = labelled.to_dataframe().reset_index().set_index("summary").rename_axis(None)
+    return table.for_display(frame) if formatted else frame

@@ -1,0 +1,88 @@
+"""Rounding and showing a summary as ArviZ does, at a cost that a million rows can bear."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from arviz_base import rcParams
+from arviz_stats.base.stats_utils import round_num
+from arviz_stats.summary import SummaryDataFrame, _build_fmt_map
+
+# ArviZ formats every cell as it builds a table, which takes longer than our statistics do.
+_MOST_ROWS_FORMATTED_AT_ONCE = 200
+# Powers of ten up to here are exact in float64.
+_EXACT_DIGITS = 22
+
+
+def rounded(values: np.ndarray, precision: int | str | None) -> np.ndarray:
+    """ArviZ's `round_num` of every value: decimals if an integer, significant figures if "2g"."""
+    flat = values.ravel()
+    with np.errstate(all="ignore"):
+        if isinstance(precision, int):
+            digits = np.full(flat.shape, float(precision))
+        elif isinstance(precision, str) and precision.endswith("g"):
+            digits = int(precision[:-1]) - 1 - np.floor(np.log10(np.abs(flat)))
+        else:
+            return values
+        power = 10.0 ** np.abs(digits)
+        scaled = np.where(digits >= 0, flat * power, flat / power)
+        result = np.where(digits >= 0, np.rint(scaled) / power, np.rint(scaled) * power)
+        # Scaling is inexact, which matters only this close to half way.
+        clear = np.abs(np.abs(scaled % 1) - 0.5) > 1e-15 * np.abs(scaled)
+    as_is = ~np.isfinite(flat) | (flat == 0)
+    result[as_is] = flat[as_is]
+    for i in np.flatnonzero(~as_is & ~(clear & (np.abs(digits) <= _EXACT_DIGITS))):
+        result[i] = round_num(flat[i], precision)
+    return result.reshape(values.shape)
+
+
+def for_display(table: pd.DataFrame) -> SummaryDataFrame:
+    """Full-precision numbers that print with the digits their Monte Carlo error supports."""
+    if len(table) <= _MOST_ROWS_FORMATTED_AT_ONCE and table.index.is_unique:
+        return SummaryDataFrame(table, fmt_map=_build_fmt_map(table, rcParams["stats.round_to"]))
+    return LongSummary(table)
+
+
+class LongSummary(SummaryDataFrame):
+    """A summary that formats rows when they are shown, and prints only as many as pandas would."""
+
+    @property
+    def _constructor(self) -> type:
+        return LongSummary
+
+    def transpose(self, *args: Any, **kwargs: Any) -> pd.DataFrame:
+        return pd.DataFrame(self).transpose(*args, **kwargs)
+
+    def _display_df(self) -> pd.DataFrame:
+        numbers = pd.DataFrame(self).reset_index(drop=True).rename(columns=str)
+        shown = numbers.astype(object)
+        floats = numbers.loc[:, ~numbers.columns.duplicated(keep=False)].select_dtypes(float)
+        for column, texts in _build_fmt_map(floats, rcParams["stats.round_to"]).items():
+            shown[column] = pd.Series(texts, dtype=object)
+        return shown.set_axis(self.index).set_axis(self.columns, axis=1)
+
+    def _abridged(self, method: str) -> tuple[str, str]:
+        """The first and last rows through `to_string` or `to_html`, and a line about the size."""
+        limit = pd.get_option("display.max_rows")
+        if limit is None or len(self) <= limit:
+            return getattr(self, method)(), ""
+        shown = max(2, min(limit, pd.get_option("display.min_rows") or limit))
+        each = min(shown // 2 + 1, len(self) // 2)
+        ends = self.iloc[np.r_[: each + 1, len(self) - each : len(self)]]
+        size = f"[{len(self)} rows x {len(self.columns)} columns]"
+        return getattr(ends, method)(max_rows=shown), size
+
+    def __repr__(self) -> str:
+        return "\n\n".join(filter(None, self._abridged("to_string")))
+
+    def _repr_html_(self) -> str:
+        return "\n".join(self._abridged("to_html"))
+
+    def to_string(self, *args: Any, **kwargs: Any) -> Any:
+        return self._display_df().to_string(*args, **kwargs)
+
+    def to_html(self, *args: Any, **kwargs: Any) -> Any:
+        return self._display_df().to_html(*args, **kwargs)
+
+    def to_latex(self, *args: Any, **kwargs: Any) -> Any:
+        return self._display_df().to_latex(*args, **{"escape": True, **kwargs})
