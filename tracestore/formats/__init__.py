@@ -1,0 +1,1 @@
+"""Archives, and the files of other tools: one module a format."""

@@ -1,0 +1,196 @@
+"""CmdStan's CSV output, read once from start to end, so that a pipe serves as well as a file."""
+
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracestore.errors import InvalidInputError, TraceWarning
+from tracestore.formats import text
+from tracestore.formats.columns import Block, stan_columns
+from tracestore.formats.limits import MAX_HEADER_CHARACTERS, check_limit
+
+_SETTING = re.compile(r"(\s*)(\w+)\s*(?:=(.*))?")
+_TOTAL_TIME = re.compile(r"\s([0-9]{1,12}(?:\.[0-9]+)?) seconds \(Total\)")
+# Text, its cells and their numbers are all in memory while a block is parsed.
+_MEMORY_PER_CHARACTER = 16
+
+
+class StanCsv:
+    """Making one reads up to the column names. `blocks` reads the rest.
+
+    Args:
+        stream: Binary. Open a pipe with `buffering=0`, and rows are handed on as they arrive.
+        name: What messages call the stream.
+        memory: The budget for a block on its way through.
+
+    Attributes:
+        settings: The header's values by dotted path, as in `"sample.adapt.delta"`.
+        names: The column names.
+        n_warmup: Warm-up rows that the header announces.
+        n_draws: Kept rows that the header announces, or None.
+        seconds: The total time in the footer, once that has been read.
+    """
+
+    def __init__(self, stream: IO[bytes], name: object, memory: int = 2**26) -> None:
+        self.name = name
+        self.seconds: float | None = None
+        self._batches = text.read_lines(
+            stream, name, min(2**22, max(2**12, memory // _MEMORY_PER_CHARACTER))
+        )
+        self._line = 0
+        comments, header = self._read_header()
+        self.settings = _parse_settings(comments)
+        self.names = text.column_names(header, self._at(self._line))
+        self._columns = stan_columns(self.names, self._at(self._line))
+        self.method = self._setting("method") or ("sample" if self._setting("warmup") else "")
+        self.n_warmup, self.n_draws = self._announced()
+        self._max_depth = self._count("max_depth", "max_treedepth")
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Provenance, as attributes of a run."""
+        parts = [self._setting(f"stan_version_{part}") for part in ("major", "minor", "patch")]
+        attrs = {
+            "inference_library": "stan",
+            "inference_library_version": ".".join(filter(None, parts)),
+            "model": self._setting("model"),
+            "method": self.method,
+            "seed": self._setting("seed"),
+            "sampled_at": self._setting("start_datetime"),
+            "stan_settings": self.settings,
+        }
+        return {key: value for key, value in attrs.items() if value}
+
+    def blocks(self) -> Iterator[Block]:
+        """Draws in order, as `writer.extend(*block)` takes them."""
+        done, warmup = 0, self.n_warmup
+        # A variational fit starts with its mean, which is not a draw.
+        skipped = int(self.method == "variational")
+        for rows, adaptation_ended in self._rows():
+            rows, skipped = rows[skipped:], max(0, skipped - len(rows))
+            cut = max(0, warmup - done)
+            for part, is_warmup in ((rows[:cut], True), (rows[cut:], False)):
+                if len(part):
+                    yield self._block(part, is_warmup)
+            done += len(rows)
+            if adaptation_ended:
+                if done > warmup:
+                    raise InvalidInputError(
+                        f"{self._at(self._line)}: adaptation ends after {done} rows, but the "
+                        f"header announces {warmup} of warm-up. Restore the file's own header, "
+                        "and keep each chain in a file of its own."
+                    )
+                warmup = done
+
+    def _block(self, rows: np.ndarray, warmup: bool) -> Block:
+        block = self._columns.split(rows, warmup)
+        if self._max_depth and "tree_depth" in block.stats:
+            block.stats["reached_max_treedepth"] = block.stats["tree_depth"] >= self._max_depth
+        return block
+
+    def _rows(self) -> Iterator[tuple[np.ndarray, bool]]:
+        """Parsed rows, and whether the end of adaptation follows them."""
+        for batch in self._batches:
+            rows: dict[int, str] = {}
+            for line in batch:
+                self._line += 1
+                if text.is_comment(line):
+                    if "Adaptation terminated" in line[:40]:
+                        yield self._parse(rows), True
+                        rows = {}
+                    elif total := _TOTAL_TIME.search(line[:100]):
+                        self.seconds = float(total[1])
+                elif not text.is_blank(line) and (line[-1] == "\n" or self._keeps_unended(line)):
+                    rows[self._line] = line.removesuffix("\n")
+            yield self._parse(rows), False
+
+    def _keeps_unended(self, line: str) -> bool:
+        """A sampler that finishes writes a footer, so its unended row is torn, if only a digit."""
+        is_whole = self.method != "sample" and line.count(",") + 1 == len(self.names)
+        is_whole = is_whole and not line.endswith((",", "-", "+", "e"))
+        fault = (
+            "has no line ending. It is kept, but check that its last value is whole"
+            if is_whole
+            else "is torn, as when a run is killed, and is left out"
+        )
+        warnings.warn(f"{self._at(self._line)}: the last row {fault}.", TraceWarning, stacklevel=2)
+        return is_whole
+
+    def _parse(self, rows: dict[int, str]) -> np.ndarray:
+        width, lines = len(self.names), list(rows)
+        if not rows:
+            return np.empty((0, width))
+        cells = pc.split_pattern(pa.array(rows.values(), pa.string()), ",", max_splits=width)
+        for row in np.flatnonzero(pc.list_value_length(cells).to_numpy() != width)[:1]:
+            raise text.ragged_row(self._at(lines[row]), rows[lines[row]].count(",") + 1, width)
+        return text.to_floats(
+            cells.flatten(),
+            lambda cell: f"{self._at(lines[cell // width])}, column {self.names[cell % width]!r}",
+        ).reshape(len(rows), width)
+
+    def _read_header(self) -> tuple[list[str], str]:
+        comments, size = [], 0
+        for batch in self._batches:
+            for number, line in enumerate(batch):
+                self._line += 1
+                if not text.is_comment(line) and not text.is_blank(line):
+                    self._batches = itertools.chain([batch[number + 1 :]], self._batches)
+                    return comments, line
+                size += len(line)
+                check_limit(self._at(self._line), "the header's size", size, MAX_HEADER_CHARACTERS)
+                comments.append(line)
+        raise InvalidInputError(
+            f"{self._at(self._line)}: the file ends with no column names and no draws. "
+            "Stan may have failed before it began; see its output."
+        )
+
+    def _announced(self) -> tuple[int, int | None]:
+        if self.method != "sample":
+            return 0, None
+        thin = self._count("thin") or 1
+        warmup = self._count("num_warmup", "warmup") or 0
+        draws = self._count("num_samples")
+        # The fixed-parameter sampler has no warm-up and no step size, whatever the header says.
+        is_saved = (self._setting("save_warmup") or "").lower() in ("1", "true")
+        saved = -(-warmup // thin) if is_saved and "stepsize__" in self.names else 0
+        return saved, None if draws is None else -(-draws // thin)
+
+    def _setting(self, *names: str) -> str | None:
+        found = (value for key, value in self.settings.items() if key.rpartition(".")[2] in names)
+        return next(found, None)
+
+    def _count(self, *names: str) -> int | None:
+        value = self._setting(*names)
+        if value is not None and not re.fullmatch(r"[0-9]{1,12}", value):
+            raise InvalidInputError(
+                f"{self.name}: the header has {names[0]} = {value[:40]!r}, which is not a count. "
+                "Restore the file's own header."
+            )
+        return None if value is None else int(value)
+
+    def _at(self, line: int) -> str:
+        return f"{self.name}, line {max(line, 1)}"
+
+
+def _parse_settings(comments: list[str]) -> dict[str, str]:
+    settings: dict[str, str] = {}
+    sections: list[tuple[int, str]] = []
+    for comment in comments:
+        # A spreadsheet quotes a comment, and pads it to the width of the table.
+        match = _SETTING.fullmatch(comment.partition("#")[2].rstrip('\n\t ,;"'))
+        if match is None:
+            continue
+        indent, key, value = len(match[1]), match[2], match[3]
+        sections = [section for section in sections[:8] if section[0] < indent]
+        if value is None:
+            sections.append((indent, key[:40]))
+        else:
+            path = ".".join([*(name for _, name in sections), key])
+            settings.setdefault(path, value.removesuffix("(Default)").strip())
+    return settings

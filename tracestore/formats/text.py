@@ -1,0 +1,126 @@
+"""Lines and numbers of delimited text, with errors that name the line."""
+
+import codecs
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracestore.errors import InvalidInputError
+from tracestore.formats.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS, check_limit
+
+_WORDS = {"true": "1", "false": "0", "na": "nan"}
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rb")
+
+
+def read_lines(stream: IO[bytes], name: object, size: int) -> Iterator[list[str]]:
+    """The lines that each read completes. Only a last line that has no ending lacks its "\\n"."""
+    decoder = io.IncrementalNewlineDecoder(
+        codecs.getincrementaldecoder("utf-8-sig")("replace"), translate=True
+    )
+    pending: list[str] = []
+    held = done = 0
+    while True:
+        try:
+            data = stream.read(size)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InvalidInputError(
+                f"{name}, line {done + 1}: this is not a whole gzip file ({error}). Copy it again."
+            ) from error
+        text = decoder.decode(data, final=not data)
+        lines, start = [], 0
+        while end := text.find("\n", start) + 1:
+            lines.append(text[start:end])
+            start = end
+        longest = held + len(lines[0] if lines else text)
+        check_limit(f"{name}, line {done + 1}", "the line's length", longest, MAX_LINE_CHARACTERS)
+        if lines:
+            lines[0] = "".join([*pending, lines[0]])
+            pending, held, done = [], 0, done + len(lines)
+            yield lines
+        pending.append(text[start:])
+        held += len(text) - start
+        if not data:
+            break
+    if held:
+        yield ["".join(pending)]
+
+
+def is_blank(line: str) -> bool:
+    """Spreadsheets save an empty row as its delimiters."""
+    return re.fullmatch(r'[\s,;"]*', line) is not None
+
+
+def is_comment(line: str) -> bool:
+    return re.match(r'[\s"]*#', line) is not None
+
+
+def column_names(line: str, where: str, delimiter: str = ",") -> list[str]:
+    if "\ufffd" in line or "\0" in line:
+        raise InvalidInputError(f"{where}: this is not UTF-8 text. If it is a table, save it so.")
+    check_limit(where, "the number of columns", line.count(delimiter) + 1, MAX_COLUMNS)
+    outside_labels = re.sub(r'\[[^][]*\]|"[^"]*"', "", line)
+    for mark, marks in ((";", "semicolons"), ("\t", "tabs"), ("|", "vertical bars")):
+        if mark in outside_labels.strip() and delimiter not in outside_labels:
+            raise InvalidInputError(
+                f"{where}: the columns are separated by {marks}. "
+                "Save the file with commas between columns, and with decimal points."
+            )
+    try:
+        return [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
+    except csv.Error as error:
+        raise InvalidInputError(f"{where}: these are not column names ({error}).") from error
+
+
+def ragged_row(where: str, found: int, expected: int) -> InvalidInputError:
+    cause = "Decimal commas would do that: use points, or" if found > expected else "Please"
+    return InvalidInputError(
+        f"{where}: the row is ragged, with {found} values for {expected} columns. "
+        f"{cause} mend or remove the row."
+    )
+
+
+def to_floats(cells: pa.Array, locate: Callable[[int], str]) -> np.ndarray:
+    """Correctly rounded numbers. `locate` says where the cell at a position came from."""
+    try:
+        return cells.cast(pa.float64()).to_numpy()
+    except pa.ArrowInvalid:
+        cells = pc.utf8_trim(cells, ' \t\n"\xa0')
+    word = pc.index_in(pc.ascii_lower(cells), pa.array(list(_WORDS), cells.type))
+    cells = pc.coalesce(pa.array(list(_WORDS.values()), cells.type).take(word), cells)
+    try:
+        return cells.cast(pa.float64()).to_numpy()
+    except pa.ArrowInvalid:
+        position = _first_non_number(cells)
+    text = cells[position].as_py()
+    if not text:
+        fault = "the value is missing. Write nan if that is meant."
+    elif re.fullmatch(r"[-+]?[\d.]*,[\d,.]+([eE][-+]?\d+)?", text):
+        fault = f"{text[:40]!r} has a decimal comma or a thousands mark. Write it as in 1234.5."
+    else:
+        fault = f"{text[:40]!r} is not a number. A file of draws holds only numbers."
+    raise InvalidInputError(f"{locate(position)}: {fault}")
+
+
+def _first_non_number(cells: pa.Array) -> int:
+    low, high = 0, len(cells)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            cells[low:middle].cast(pa.float64())
+            low = middle
+        except pa.ArrowInvalid:
+            high = middle
+    return low
