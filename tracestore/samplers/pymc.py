@@ -1,0 +1,3 @@
+"""PyMC. Sampling needs nothing from here: pass `trace=ZarrTrace(path)` to `pm.sample`."""
+
+__all__: list[str] = []
