@@ -1,0 +1,102 @@
+"""How emcee's positions and blobs map to named variables, and back."""
+
+import json
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from tracestore.errors import InvalidInputError
+
+type Columns = dict[str, int | list[int]]
+type ParameterNames = Sequence[str] | Mapping[str, int | Sequence[int]]
+
+
+def columns_by_name(names: ParameterNames | None) -> Columns | None:
+    """emcee's `parameter_names` as the index or indices that each name takes."""
+    if names is None:
+        return None
+    pairs = names.items() if isinstance(names, Mapping) else ((n, i) for i, n in enumerate(names))
+    return {
+        name: [*map(operator.index, at)] if np.iterable(at) else operator.index(at)  # type: ignore[arg-type]
+        for name, at in pairs
+    }
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What one walker holds at one step. It is kept as the run's identity."""
+
+    ndim: int
+    names: Columns | None
+    dtype: np.dtype
+    blobs: np.dtype | None = None  # with the blobs' own shape, if they have one
+
+    @classmethod
+    def from_identity(cls, identity: Mapping[str, Any]) -> Self:
+        blobs = None
+        if identity["blobs"] is not None:
+            descr, shape = json.loads(identity["blobs"])
+            blobs = np.dtype((descr_to_dtype(descr), tuple(shape)))
+        names = json.loads(identity["parameter_names"])
+        return cls(identity["ndim"], names, np.dtype(identity["dtype"]), blobs)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        blobs = self.blobs
+        return {
+            "sampler": "emcee",
+            "ndim": self.ndim,
+            "parameter_names": json.dumps(self.names),
+            "dtype": self.dtype.name,
+            "blobs": None
+            if blobs is None
+            else json.dumps([dtype_to_descr(blobs.base), blobs.shape]),
+        }
+
+    @cached_property
+    def columns(self) -> Mapping[str, Any]:
+        """The part of the position that each variable holds."""
+        return self.names or {"theta": slice(None)}
+
+    def check(self, path: object) -> None:
+        covered = np.hstack([*self.names.values()]) if self.names else np.arange(self.ndim)
+        if set(covered.tolist()) != set(range(self.ndim)):
+            raise InvalidInputError(
+                f"{path}: parameter_names must give each of the {self.ndim} parameters a name, "
+                "as a list of distinct names or a dict from names to indices."
+            )
+        if self.blobs is None:
+            return
+        if self.blobs.hasobject:
+            raise InvalidInputError(
+                f"{path}: the blobs are Python objects, which are never pickled to disk. Give "
+                "EnsembleSampler a blobs_dtype of numbers or fixed-length strings."
+            )
+        for name, _ in blob_fields(np.empty(1, self.blobs)):
+            if name in self.columns:
+                raise InvalidInputError(
+                    f"{path}: {name!r} names a parameter and a blob. Rename one."
+                )
+
+    def variables(self, coords: np.ndarray, blobs: np.ndarray | None) -> dict[str, np.ndarray]:
+        coords = coords.astype(self.dtype, copy=False)
+        values = {name: coords[:, columns] for name, columns in self.columns.items()}
+        if blobs is not None:
+            values.update(blob_fields(blobs))
+        return values
+
+
+def blob_fields(blobs: np.ndarray, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """A view of each field under its variable's name. Text is seen as its character codes."""
+    if blobs.dtype.names:
+        for field in blobs.dtype.names:
+            yield from blob_fields(blobs[field], f"{name}.{field}" if name else field)
+    elif code := {"S": np.uint8, "U": np.uint32}.get(blobs.dtype.kind):
+        yield name or "blobs", blobs[..., None].view(code)
+    else:
+        yield name or "blobs", blobs

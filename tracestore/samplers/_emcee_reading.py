@@ -1,0 +1,121 @@
+"""A stored ensemble in emcee's own shapes, read a block at a time."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from emcee import autocorr
+
+from tracestore.errors import DamagedRunError, InvalidInputError
+from tracestore.samplers._emcee_layout import Layout, blob_fields
+from tracestore.store import catalog
+from tracestore.store.checkpoints import load_checkpoint
+from tracestore.store.reader import open_run
+from tracestore.store.sources import PathLike, locate
+
+
+class Snapshot:
+    """One commit of an emcee run. A writer may go on meanwhile."""
+
+    def __init__(self, path: PathLike, manifest: catalog.Manifest, record: catalog.Record) -> None:
+        self._path, self._manifest, self._record = path, manifest, record
+        self.layout = Layout.from_identity(manifest.identity)
+        self.nwalkers = manifest.chains
+        self.has_checkpoint = record.checkpoint is not None
+        self.iteration = (record.checkpoint_counts if self.has_checkpoint else record.counts).draws
+
+    @classmethod
+    def take(cls, path: PathLike) -> "Snapshot | None":
+        """None while the run has no steps."""
+        try:
+            source = locate(path)
+        except FileNotFoundError:
+            return None
+        manifest = catalog.load_manifest(source)
+        records = catalog.load_records(source, manifest) if manifest else {}
+        if manifest is None or all(record.is_empty for record in records.values()):
+            return None
+        if manifest.identity.get("sampler") != "emcee":
+            raise InvalidInputError(
+                f"{source.path} was not written by the emcee backend. Read it with ts.open, or "
+                "choose another path."
+            )
+        return cls(path, manifest, records[0])
+
+    def latest_random_state(self) -> tuple["Snapshot", Any]:
+        """emcee's generator state, with the snapshot that it belongs to."""
+        try:
+            return self, load_checkpoint(locate(self._path), self._record)
+        except DamagedRunError:
+            newer = Snapshot.take(self._path)  # a live writer removes old checkpoints
+            if newer is None or newer._record.serial == self._record.serial:
+                raise
+            return newer.latest_random_state()
+
+    def read(self, name: str, steps: slice, memory: int) -> np.ndarray:
+        """`"chain"`, `"log_prob"` or `"blobs"`, with axes (step, walker, ...)."""
+        tree, layout = open_run(self._path), self.layout
+        shape = len(range(self.iteration)[steps]), self.nwalkers
+        group = tree["sample_stats" if name == "log_prob" else "posterior"].dataset
+        targets: list[tuple[str, np.ndarray, Any]]
+        if name == "chain":
+            result = np.empty((*shape, layout.ndim), layout.dtype)
+            targets = [(key, result, columns) for key, columns in layout.columns.items()]
+        elif name == "blobs":
+            result = np.zeros(shape, layout.blobs)
+            targets = [(key, field, ...) for key, field in blob_fields(result)]
+        else:
+            result = np.empty(shape, layout.dtype)
+            targets = [("lp", result, ...)]
+        for key, target, columns in targets:
+            stored = group[key].data[:, : self.iteration][:, steps]
+            for block in _blocks(len(target), target[:1].nbytes, memory):
+                target[block, :, columns] = np.asarray(stored[:, block]).swapaxes(0, 1)
+        return result
+
+    def accepted(self, memory: int) -> np.ndarray:
+        stored = open_run(self._path)["sample_stats"]["accepted"].data[:, : self.iteration]
+        total = np.zeros(self.nwalkers)
+        for block in _blocks(self.iteration, self.nwalkers, memory):
+            total += np.asarray(stored[:, block]).sum(axis=1)
+        return total
+
+    def integrated_time(
+        self, steps: slice, memory: int, c: float, tol: float, quiet: bool
+    ) -> np.ndarray:
+        """What `emcee.autocorr.integrated_time` gives, without the whole chain in memory."""
+        posterior = open_run(self._path)["posterior"].dataset
+        length = len(range(self.iteration)[steps])
+        times = np.empty(self.layout.ndim)
+        for name, columns in self.layout.columns.items():
+            stored = posterior[name].data[:, : self.iteration][:, steps]
+            indices = np.atleast_1d(np.arange(len(times))[columns])
+            for block in _blocks(len(indices), 8 * length * self.nwalkers, memory):
+                part = stored[..., block] if stored.ndim == 3 else stored
+                taus = 2.0 * np.cumsum(_mean_autocorrelation(part, memory), axis=1) - 1.0
+                times[indices[block]] = [tau[autocorr.auto_window(tau, c)] for tau in taus]
+        if too_slow := np.count_nonzero(tol * times > length):
+            message = (
+                f"{self._path}: {length} steps are under {tol} autocorrelation times for "
+                f"{too_slow} parameter(s), so the estimate is unreliable. Run a longer chain.\n"
+                f"tau: {times}"
+            )
+            if not quiet:
+                raise autocorr.AutocorrError(times, message)
+            logging.getLogger(autocorr.__name__).warning(message)
+        return times
+
+
+def _mean_autocorrelation(stored: Any, memory: int) -> np.ndarray:
+    """From (walker, step[, parameter]) to (parameter, lag)."""
+    nwalkers, length = stored.shape[:2]
+    total = np.zeros((stored.shape[2] if stored.ndim == 3 else 1, length))
+    for block in _blocks(nwalkers, total.nbytes, memory):
+        for walker in np.asarray(stored[block]):
+            total += [autocorr.function_1d(series) for series in np.atleast_2d(walker.T)]
+    return total / nwalkers
+
+
+def _blocks(count: int, item_bytes: int, memory: int) -> list[slice]:
+    size = max(1, memory // 4 // max(item_bytes, 1))
+    return [slice(start, start + size) for start in range(0, count, size)]
