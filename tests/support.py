@@ -2,6 +2,11 @@
 
 import importlib
 import os
+import subprocess
+import sys
+import textwrap
+import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -22,3 +27,45 @@ def shared_data(*parts):
     if not path.exists():
         pytest.skip(f"the public data file {'/'.join(parts)} is not beside this checkout")
     return path
+
+
+@contextmanager
+def compiles():
+    """A list that gains an entry whenever XLA compiles something."""
+    from jax import monitoring
+
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        monitoring.unregister_event_duration_listener(listen)
+
+
+def run_python(code, *args, timeout=600, **environment):
+    """Run code in a new interpreter, and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
+        cwd=REPOSITORY,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+def peak_allocation(function, *args, **kwargs):
+    """The most bytes that Python and NumPy held at once during a call."""
+    tracemalloc.start()
+    try:
+        function(*args, **kwargs)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

@@ -9,13 +9,21 @@ from tracestore.errors import TraceWarning as TraceWarning
 if TYPE_CHECKING:
     from tracestore.api import open as open
     from tracestore.api import save as save
+    from tracestore.formats.archive import archive as archive
+    from tracestore.formats.archive import restore as restore
+    from tracestore.formats.convert import convert as convert
+    from tracestore.formats.export import export as export
+    from tracestore.predictive.functions import predict as predict
+    from tracestore.predictive.resampling import resample as resample
     from tracestore.stats.convergence import ess as ess
     from tracestore.stats.convergence import mcse as mcse
     from tracestore.stats.convergence import rhat as rhat
     from tracestore.stats.diagnose import diagnose as diagnose
     from tracestore.stats.loo import loo as loo
     from tracestore.stats.summary import summary as summary
+    from tracestore.store.repair import repair as repair
     from tracestore.store.trace import ZarrTrace as ZarrTrace
+    from tracestore.store.verification import verify as verify
 
 # Loaded on first use, so that a program pays only for the libraries that it needs.
 _EXPORTS = {
@@ -28,6 +36,14 @@ _EXPORTS = {
     "mcse": "stats.convergence",
     "loo": "stats.loo",
     "diagnose": "stats.diagnose",
+    "predict": "predictive.functions",
+    "resample": "predictive.resampling",
+    "verify": "store.verification",
+    "repair": "store.repair",
+    "archive": "formats.archive",
+    "restore": "formats.archive",
+    "convert": "formats.convert",
+    "export": "formats.export",
 }
 
 __all__ = ["TraceError", "TraceWarning"]

@@ -8,13 +8,16 @@ import xarray as xr
 from tracestore.errors import InvalidInputError
 from tracestore.store.dimensions import labelled
 from tracestore.store.groups import save_group
+from tracestore.store.paths import Options, PathLike, location
 from tracestore.store.reader import open_run
 from tracestore.store.sizes import parse_memory
-from tracestore.store.sources import FolderSource, PathLike, locate
+from tracestore.store.storage import locate_writable
 from tracestore.store.trace import ZarrTrace
 
 
-def open(path: PathLike, *, chains: int | Iterable[int] | None = None) -> xr.DataTree:
+def open(
+    path: PathLike, *, chains: int | Iterable[int] | None = None, storage_options: Options = None
+) -> xr.DataTree:
     """A lazy, read-only snapshot of a run or an archive, on which stock ArviZ works.
 
     It shows the common length of the chains that have draws, and warns if that hides any.
@@ -22,8 +25,9 @@ def open(path: PathLike, *, chains: int | Iterable[int] | None = None) -> xr.Dat
     Args:
         path: The run's folder, an archive, or a `ZarrTrace`.
         chains: The chains to show instead.
+        storage_options: For a URL, as in `ZarrTrace`.
     """
-    tree = open_run(path, chains)
+    tree = open_run(location(path, storage_options), chains)
     from tracestore.stats.plugin import install  # loads ArviZ
 
     install()
@@ -37,6 +41,7 @@ def save(
     *,
     overwrite: bool = False,
     memory: int | str = "256MB",
+    storage_options: Options = None,
 ) -> None:
     """Stream data into a run as one group, which appears whole or not at all.
 
@@ -47,17 +52,14 @@ def save(
             Given a `ZarrTrace`, the arrays take its `dims` and `coords`.
         overwrite: Replace the group if it exists.
         memory: The budget for blocks on their way to disk.
+        storage_options: For a URL, as in `ZarrTrace`.
     """
     budget = parse_memory(memory)
     dataset = _as_dataset(data, path)
     if isinstance(path, ZarrTrace) and not path._has_begun:
         path._recording.prepare()
-    source = locate(path)
-    if not isinstance(source, FolderSource):
-        raise InvalidInputError(
-            f"{source.path} is an archive, which is read-only. Restore it first."
-        )
-    save_group(source.path, group, dataset, memory=budget, overwrite=overwrite)
+    run = locate_writable(path, storage_options)
+    save_group(run, group, dataset, memory=budget, overwrite=overwrite)
 
 
 def _as_dataset(data: Any, path: PathLike) -> xr.Dataset:

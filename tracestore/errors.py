@@ -28,6 +28,10 @@ class DamagedRunError(TraceError, OSError):
     """Stored data is missing or fails its checksum."""
 
 
+class ReadError(TraceError, OSError):
+    """Storage could not be reached, which says nothing of what it holds."""
+
+
 class WriteError(TraceError, OSError):
     """Storage refused a write. Committed draws are intact."""
 

@@ -10,8 +10,9 @@ from tracestore.errors import DamagedRunError, InvalidInputError
 from tracestore.samplers._emcee_layout import Layout, blob_fields
 from tracestore.store import catalog
 from tracestore.store.checkpoints import load_checkpoint
+from tracestore.store.paths import PathLike
 from tracestore.store.reader import open_run
-from tracestore.store.sources import PathLike, locate
+from tracestore.store.storage import locate
 
 
 class Snapshot:

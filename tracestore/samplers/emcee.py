@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 from tracestore.errors import InvalidInputError, RunExistsError, _needs_extra
 from tracestore.samplers._identity import library_attrs
 from tracestore.store import signals
+from tracestore.store.paths import PathLike
 from tracestore.store.recording import Recording
-from tracestore.store.sources import PathLike
 from tracestore.store.trace import ZarrTrace
 from tracestore.store.writer import Writer
 

@@ -2,10 +2,8 @@
 
 import itertools
 import math
-import sys
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,12 +13,11 @@ import numpy as np
 import xarray as xr
 from dask.callbacks import Callback
 from dask.task_spec import DataNode, List, Task, TaskRef
-from rich.console import Console
-from rich.progress import Progress
 
 from tracestore.stats import blocks
 from tracestore.stats.blocks import Layout, Tile
 from tracestore.stats.statistic import BATCH_VALUES, Statistic
+from tracestore.store.progress import progress_bar
 
 # A job with fewer values than this is over before a progress bar could be read.
 _WORTH_A_BAR = 50_000_000
@@ -77,9 +74,9 @@ def compute(
             _add_variable(rounds, variable, sample_dims, layout, most, result)
 
     values = sum(variable.size for variable in variables.values())
-    if progress is None:
-        progress = values >= _WORTH_A_BAR and sys.stderr.isatty()
-    with _progress_bar(values, progress) as advance:
+    if progress is None and values < _WORTH_A_BAR:
+        progress = False
+    with progress_bar("Analysing draws", values, progress) as advance:
         for each in rounds:
             _run(each, statistics, min(task_bytes, budget // workers // 32), workers, advance)
     return results
@@ -206,14 +203,3 @@ def _evaluate(sources: Sequence[Any], constants: tuple[Any, Sequence[Statistic]]
     # Parameters go first in memory: joining narrow blocks along their last axis is slow.
     joined = np.concatenate([part.transpose(2, 0, 1) for part in parts])
     return evaluate(statistics, joined.transpose(1, 2, 0))
-
-
-@contextmanager
-def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    if not shown:
-        yield lambda _: None
-        return
-    with Progress(console=Console(stderr=True)) as bar:
-        task = bar.add_task("Analysing draws", total=total)
-        yield lambda done: bar.advance(task, done)
-        bar.update(task, completed=total)  # A distributed scheduler reports no tasks.

@@ -1,24 +1,24 @@
 """Checked reads and durable writes of one array's shards."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import IO, Any, NamedTuple
-from zipfile import BadZipFile
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracestore.errors import DamagedRunError
+from tracestore.errors import DamagedRunError, ReadError
 from tracestore.store.catalog import RECORDS, Record
 from tracestore.store.codecs import CorruptError
 from tracestore.store.documents import get_document
 from tracestore.store.folder import Folder
 from tracestore.store.schema import ArraySpec
 from tracestore.store.shards import ShardReader, Stamp, encode_shard, shard_identity
-from tracestore.store.sources import Source
+from tracestore.store.sources import UNREADABLE, ReplacedError, Source
 
 type Indices = range | np.ndarray
+
+_MOST_REPLACEMENTS = 20
 
 
 class _Piece(NamedTuple):
@@ -38,12 +38,16 @@ class StoredArray:
     epochs: dict[int, int] = field(default_factory=dict)  # by slot, when the reader opened
     staging: str | None = None  # the folder that holds the group until it is moved into place
 
-    def write_shard(self, position: tuple[int, ...], block: np.ndarray, epoch: int = 0) -> None:
+    @property
+    def folder(self) -> Folder:
         assert isinstance(self.source, Folder)
+        return self.source
+
+    def write_shard(self, position: tuple[int, ...], block: np.ndarray, epoch: int = 0) -> None:
         key = self.spec.shard_key(position)
         rows = block.shape[1] if self.spec.role == "draws" else 0
         stamp = Stamp(shard_identity(self.uid, self.group, key), epoch, rows)
-        self.source.put(
+        self.folder.put(
             f"{self.staging or self.group}/{key}", encode_shard(self.spec, block, stamp)
         )
 
@@ -55,25 +59,28 @@ class StoredArray:
         steps = zip(position, self.spec.shards, strict=True)
         return tuple(slice(number * step, (number + 1) * step) for number, step in steps)
 
-    @contextmanager
-    def shard(self, position: tuple[int, ...]) -> Iterator[ShardReader]:
-        """An open shard. Whatever is wrong with it comes as `CorruptError`."""
+    def with_shard[T](self, position: tuple[int, ...], use: Callable[[ShardReader], T]) -> T:
+        """`use` an open shard. Whatever is wrong with it comes as `CorruptError`."""
         key = self.spec.shard_key(position)
-        try:
-            with self._open(key) as file:
-                yield ShardReader(file, self.spec, shard_identity(self.uid, self.group, key))
-        except FileNotFoundError:
-            raise CorruptError("the file is missing") from None
-        except (BadZipFile, EOFError, IsADirectoryError, NotADirectoryError) as error:
-            raise CorruptError(f"the file cannot be read ({error})") from error
-
-    def _open(self, key: str) -> IO[bytes]:
-        if self.staging:
-            try:
-                return self.source.open(f"{self.staging}/{key}")
-            except FileNotFoundError:
-                pass  # moved into place since
-        return self.source.open(f"{self.group}/{key}")
+        identity = shard_identity(self.uid, self.group, key)
+        # A staged group may be moved into place at any moment.
+        for folder in filter(None, (self.staging, self.group)):
+            for _ in range(_MOST_REPLACEMENTS):
+                try:
+                    with self.source.ranges(f"{folder}/{key}") as file:
+                        return use(ShardReader(file, self.spec, identity))
+                except ReplacedError:
+                    continue
+                except FileNotFoundError:
+                    break
+                except UNREADABLE as error:
+                    raise CorruptError(f"the file cannot be read ({error})") from error
+            else:
+                raise ReadError(
+                    f"{self.source.path}: {self.describe(position)} is rewritten faster than it "
+                    "can be read. Try again, or raise the writer's commit_every."
+                )
+        raise CorruptError("the file is missing")
 
     def read(self, index: tuple[Indices, ...] | None = None) -> np.ndarray:
         """The outer product of the indices on each axis, reading each needed chunk once."""
@@ -87,29 +94,37 @@ class StoredArray:
             )
         ]
         is_scattered = any(isinstance(indices, np.ndarray) for indices in ordered)
-        for shard in itertools.product(*axes):
+
+        def read_shard(shard: tuple[tuple[int, list[_Piece]], ...]) -> None:
             position = tuple(number for number, _ in shard)
+            by_axis = [pieces for _, pieces in shard]
+
+            def copy(reader: ShardReader) -> None:
+                if self.spec.role == "draws":
+                    last_draw = ordered[1][by_axis[1][-1].target.stop - 1]
+                    self.check_draws(reader.stamp, position, int(last_draw) + 1)
+                reader.expect(itertools.product(*([p.chunk for p in axis] for axis in by_axis)))
+                for pieces in itertools.product(*by_axis):
+                    chunk, source, target = zip(*pieces, strict=True) if pieces else ((),) * 3
+                    values = reader.chunk(chunk)
+                    result[target] = _pick(values, source) if is_scattered else values[source]
+
             try:
-                with self.shard(position) as reader:
-                    if self.spec.role == "draws":
-                        last_draw = ordered[1][shard[1][1][-1].target.stop - 1]
-                        self._check_draws(reader.stamp, position, int(last_draw) + 1)
-                    for pieces in itertools.product(*(pieces for _, pieces in shard)):
-                        chunk, source, target = zip(*pieces, strict=True) if pieces else ((),) * 3
-                        values = reader.chunk(chunk)
-                        result[target] = _pick(values, source) if is_scattered else values[source]
+                self.with_shard(position, copy)
             except CorruptError as error:
                 raise DamagedRunError(
                     f"{self.source.path}: {self.describe(position)} cannot be read: {error}. "
                     "If the run was rewritten since it was opened, open it again. Otherwise "
                     "ts.verify lists the damage, and ts.repair keeps what is sound."
                 ) from error
+
+        self.source.each(read_shard, itertools.product(*axes))
         for axis, order in enumerate(orders):
             if order is not None:
                 result = result.take(order, axis)
         return result
 
-    def _check_draws(self, stamp: Stamp, position: tuple[int, ...], needed: int) -> None:
+    def check_draws(self, stamp: Stamp, position: tuple[int, ...], needed: int) -> None:
         slot = position[0] * self.spec.shards[0]
         epoch = self.epochs.get(slot, 0)
         if stamp.epoch > epoch:

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from tracestore.store.arrays import StoredArray
-from tracestore.store.workers import finish, submit
+from tracestore.store.workers import finish
 
 
 class Buffer:
@@ -66,6 +66,6 @@ class Buffer:
         for columns in np.ndindex(self.spec.shard_grid[2:]):
             position = (*corner, *columns)
             part = block[:, :, *array.region(position)[2:]]
-            writes.append(submit(array.write_shard, position, part, epoch))
+            writes.append(array.folder.submit(array.write_shard, position, part, epoch))
             writes[-1].add_done_callback(self._on_done)
         return writes

@@ -8,9 +8,9 @@ import numpy as np
 from tracestore.errors import DamagedRunError
 from tracestore.store.documents import get_document, put_document
 from tracestore.store.folder import Folder
-from tracestore.store.names import is_safe_key
+from tracestore.store.names import PRIVATE, is_safe_key
 from tracestore.store.schema import GroupSpec
-from tracestore.store.sources import PRIVATE, Source
+from tracestore.store.sources import Source
 
 MANIFEST = f"{PRIVATE}/run"
 RECORDS = f"{PRIVATE}/chains"
@@ -23,6 +23,11 @@ KINDS = ("posterior", "sample_stats")
 
 def group_name(kind: str, warmup: bool) -> str:
     return f"warmup_{kind}" if warmup else kind
+
+
+def twin_of(name: str) -> str:
+    """The group of the other phase, which holds a second copy of the coordinates."""
+    return group_name(name.removeprefix("warmup_"), not name.startswith("warmup_"))
 
 
 DRAW_GROUPS = tuple(group_name(kind, warmup) for warmup in (False, True) for kind in KINDS)
@@ -158,15 +163,15 @@ def _has_shards(source: Source, manifest: Manifest, slot: int) -> bool:
 def load_records(
     source: Source, manifest: Manifest, *, skip_damaged: bool = False
 ) -> dict[int, Record]:
-    records = {}
-    for slot in manifest.slots:
+    def load(slot: int) -> Record | None:
         try:
-            if record := load_record(source, manifest, slot):
-                records[slot] = record
+            return load_record(source, manifest, slot)
         except DamagedRunError:
             if not skip_damaged:
                 raise
-    return records
+            return None
+
+    return {record.slot: record for record in source.each(load, manifest.slots) if record}
 
 
 def counts_by_chain(manifest: Manifest, records: dict[int, Record]) -> np.ndarray:
@@ -192,3 +197,9 @@ def load_saved(source: Source, name: str) -> GroupSpec | None:
 def incoming_folder(name: str, group: GroupSpec) -> str:
     """Where a saved group lies until it has been moved into place."""
     return f"{INCOMING}/{name}/{group.uid}"
+
+
+def staging_of(source: Source, name: str, group: GroupSpec) -> str | None:
+    """That folder, if the group is still there."""
+    staging = incoming_folder(name, group)
+    return staging if source.exists(f"{staging}/zarr.json") else None

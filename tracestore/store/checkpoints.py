@@ -4,7 +4,6 @@ import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
-from zipfile import BadZipFile
 
 import google_crc32c
 import numpy as np
@@ -13,7 +12,8 @@ from tracestore.errors import DamagedRunError
 from tracestore.store.catalog import Record
 from tracestore.store.codecs import CorruptError, without_checksum
 from tracestore.store.folder import Folder
-from tracestore.store.sources import PRIVATE, Source
+from tracestore.store.names import PRIVATE
+from tracestore.store.sources import UNREADABLE, Source
 from tracestore.store.values import pack, unpack
 
 CHECKPOINTS = f"{PRIVATE}/checkpoints"
@@ -65,7 +65,7 @@ def read_checkpoint(source: Source, record: Record) -> tuple[Any, list[memoryvie
         header = json.loads(bytes(data[8:start]))
         if header["owner"] != [record.uid, record.slot, record.checkpoint]:
             raise CorruptError("the file belongs to another commit")
-    except (CorruptError, BadZipFile) as error:
+    except (CorruptError, *UNREADABLE) as error:
         raise DamagedRunError(
             f"{source.path}: the checkpoint of chain {record.slot} is damaged: {error}. "
             "The draws are not affected. ts.repair drops the checkpoint."
@@ -80,5 +80,6 @@ def load_checkpoint(source: Source, record: Record) -> Any:
 
 def remove_old_checkpoints(folder: Folder, record: Record) -> None:
     for name in folder.names(f"{CHECKPOINTS}/{record.slot}"):
-        if name != str(record.checkpoint):
+        # A later one may be a successor's, if this writer is stale.
+        if name != str(record.checkpoint) and name.isdecimal() and int(name) <= record.serial:
             folder.delete(f"{CHECKPOINTS}/{record.slot}/{name}")

@@ -8,16 +8,13 @@ from tracestore.store.folder import Folder
 from tracestore.store.locks import LOCKS
 from tracestore.store.names import is_safe_key
 from tracestore.store.publish import ROOT
-from tracestore.store.sources import PRIVATE
 
 
 def adopt_folder(folder: Folder) -> None:
     """Mark an absent or empty folder as a run."""
-    if folder.path.exists() and not folder.path.is_dir():
-        raise RunExistsError(f"{folder.path} is a file. A run is written to a folder.")
     found = [name for name in folder.names("") if name[0] != "." and name != "lost+found"]
     # Asked second: another writer may be starting, and it makes this folder first.
-    if found and not folder.exists(PRIVATE):
+    if found and not folder.is_run:
         raise RunExistsError(
             f"{folder.path} is not a tracestore run and is not empty (it holds {found[0]!r}). "
             "Choose a new or empty folder; overwrite=True replaces only runs."

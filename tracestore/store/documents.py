@@ -4,13 +4,12 @@ import json
 import re
 from collections.abc import Callable
 from typing import Any
-from zipfile import BadZipFile
 
 import google_crc32c
 
 from tracestore.errors import DamagedRunError, InvalidInputError
 from tracestore.store.folder import Folder
-from tracestore.store.sources import Source
+from tracestore.store.sources import UNREADABLE, Source
 
 FORMAT = 1
 UNSEALED = {"tracestore_crc32c": "00000000", "tracestore_format": FORMAT}
@@ -46,16 +45,8 @@ def refuse_newer(source: Source, text: bytes) -> None:
 def read_text(source: Source, key: str) -> bytes | None:
     """A metadata file's bytes: none if it is absent, and empty if it cannot be read."""
     try:
-        with source.open(key) as file:
-            if file.seek(0, 2) > MAX_DOCUMENT_BYTES:
-                raise InvalidInputError(
-                    f"{source.path}: {key} is past the limit of 256 MiB for a metadata file."
-                )
-            file.seek(0)
-            return file.read()
-    except FileNotFoundError:
-        return None
-    except (BadZipFile, EOFError):
+        return source.read(key, MAX_DOCUMENT_BYTES)
+    except UNREADABLE:
         return b""
 
 

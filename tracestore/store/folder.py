@@ -4,30 +4,88 @@ import os
 import shutil
 import threading
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
-from tracestore.errors import TraceError, WriteError
-from tracestore.store.sources import PRIVATE, FolderSource
-from tracestore.store.workers import in_parallel
+from tracestore.errors import RunExistsError, TraceError, WriteError
+from tracestore.store import locks
+from tracestore.store.names import PRIVATE
+from tracestore.store.sources import FolderSource, Source
+from tracestore.store.workers import disk, finish
 
 SCRATCH = f"{PRIVATE}/tmp"
 
 
-class Folder(FolderSource):
+class Folder(Source):
     """A file is whole or absent as soon as `put` returns, and durable once `sync` has."""
 
+    owner: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.owner)
+
+    @abstractmethod
+    def put(self, key: str, parts: bytes | Iterable[bytes]) -> None: ...
+
+    @abstractmethod
+    def make(self, key: str) -> None: ...
+
+    @abstractmethod
+    def move(self, key: str, destination: str) -> None:
+        """Move a Zarr group. It is whole at `key` for as long as its `zarr.json` is there."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Remove a file or a tree, if it is there. A link goes without its target."""
+
+    @abstractmethod
+    def clear_scratch(self) -> None:
+        """Drop what a dead owner left half written."""
+
+    @abstractmethod
+    def sync(self) -> None: ...
+
+    @abstractmethod
+    def free_bytes(self) -> float: ...
+
+    @abstractmethod
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Run a function that writes, in the background."""
+
+    @abstractmethod
+    def claim(self, name: str, *, wait: bool = False) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def claimed_names(self) -> list[str]:
+        """The claims that may have a holder."""
+
+    def write_each(self, function: Callable[[Any], Any], items: Iterable[Any]) -> None:
+        finish([self.submit(function, item) for item in items])
+
+    def run_lock(self, *, wait: bool = True) -> AbstractContextManager[None]:
+        """Held briefly, to change what all writers share: the manifest and the published view."""
+        return self.claim(locks.RUN, wait=wait)
+
+    def ensure_idle(self) -> None:
+        """Raise if anything is being written. Call it under `run_lock`, as every claim is made."""
+        for name in self.claimed_names():
+            if name != locks.RUN:
+                with self.claim(name):
+                    pass
+
+
+class LocalFolder(FolderSource, Folder):
     def __init__(self, path: Path, owner: str) -> None:
         super().__init__(path)
-        self._owner = owner
+        self.owner = owner
         self._scratch = path / SCRATCH / owner
         self._lock = threading.Lock()
         self._known: set[Path] = set()
         self._unsynced: set[Path] = set()
-
-    def __reduce__(self) -> tuple[type, tuple[Path, str]]:
-        return Folder, (self.path, self._owner)
 
     def put(self, key: str, parts: bytes | Iterable[bytes]) -> None:
         target = self.path / key
@@ -47,6 +105,8 @@ class Folder(FolderSource):
         self._changed(target.parent)
 
     def make(self, key: str) -> None:
+        if self.path.is_file():
+            raise RunExistsError(f"{self.path} is a file. A run is written to a folder.")
         with self._reported(key):
             self._make(self.path / key)
 
@@ -56,7 +116,6 @@ class Folder(FolderSource):
         self._changed((self.path / key).parent, (self.path / destination).parent)
 
     def delete(self, key: str) -> None:
-        """Remove a file or a tree, if it is there. A link goes without its target."""
         target = self.path / key
         with self._reported(key):
             if target.is_dir() and not target.is_symlink():
@@ -69,14 +128,25 @@ class Folder(FolderSource):
         self._changed(target.parent)
 
     def clear_scratch(self) -> None:
-        """Drop what a dead owner left half written."""
-        self.delete(f"{SCRATCH}/{self._owner}")
+        self.delete(f"{SCRATCH}/{self.owner}")
 
     def sync(self) -> None:
         with self._lock:
             folders, self._unsynced = self._unsynced, set()
         with self._reported("its folders"):
-            in_parallel(_sync_folder, folders)
+            disk.map(_sync_folder, folders)
+
+    def free_bytes(self) -> float:
+        return shutil.disk_usage(self.path).free
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        return disk.submit(function, *args)
+
+    def claim(self, name: str, *, wait: bool = False) -> AbstractContextManager[None]:
+        return locks.claim(self.path, name, wait=wait)
+
+    def claimed_names(self) -> list[str]:
+        return self.names(locks.LOCKS)
 
     def _make(self, folder: Path) -> None:
         if folder in self._known:

@@ -5,7 +5,6 @@ import re
 import uuid
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import dask
@@ -23,11 +22,12 @@ from tracestore.store.draws import storable_dtype
 from tracestore.store.folder import Folder
 from tracestore.store.labels import encode_labels, multi_index_levels
 from tracestore.store.lazy import StoredView
-from tracestore.store.locks import claim, run_lock
 from tracestore.store.names import is_safe_key, storage_keys
+from tracestore.store.paths import Location
 from tracestore.store.planner import MB, plan_fixed, tile
 from tracestore.store.publish import ROOT, group_nodes, publish, put_nodes
 from tracestore.store.schema import SAMPLE_DIMS, ArraySpec, GroupSpec
+from tracestore.store.storage import folder_at
 from tracestore.store.values import pack
 
 
@@ -98,7 +98,9 @@ def keys_for(dataset: xr.Dataset, others: Iterable[str] = ()) -> dict[str, str]:
     return storage_keys(map(str, names))
 
 
-def save_group(run: Path, name: str, dataset: xr.Dataset, *, memory: int, overwrite: bool) -> None:
+def save_group(
+    run: Location, name: str, dataset: xr.Dataset, *, memory: int, overwrite: bool
+) -> None:
     """Stream a dataset into an existing run, where it appears whole or not at all."""
     _check_name(run, name)
     keys = keys_for(dataset)
@@ -109,11 +111,11 @@ def save_group(run: Path, name: str, dataset: xr.Dataset, *, memory: int, overwr
         {str(dim): keys[str(dim)] for dim in dataset.dims},
         pack(dataset.attrs, where="attrs"),
     )
-    folder = Folder(run, f"group-{name}")
+    folder = folder_at(run, f"group-{name}")
     staging = catalog.incoming_folder(name, group)
     with ExitStack() as held:
-        with run_lock(run):
-            held.enter_context(claim(run, f"group-{name.lower()}"))
+        with folder.run_lock():
+            held.enter_context(folder.claim(f"group-{name.lower()}"))
             settle_group(folder, name)
             _check_vacant(folder, name, overwrite)
         try:
@@ -125,7 +127,7 @@ def save_group(run: Path, name: str, dataset: xr.Dataset, *, memory: int, overwr
         except BaseException:
             folder.delete(staging)
             raise
-        with run_lock(run):
+        with folder.run_lock():
             put_document(folder, f"{catalog.SAVED}/{name}", group.to_json())
             settle_group(folder, name)
 
@@ -133,7 +135,7 @@ def save_group(run: Path, name: str, dataset: xr.Dataset, *, memory: int, overwr
 def settle_group(folder: Folder, name: str) -> None:
     """Move a committed group into place, and drop what interrupted saves left."""
     group = catalog.load_saved(folder, name)
-    if group and folder.exists(staging := catalog.incoming_folder(name, group)):
+    if group and (staging := catalog.staging_of(folder, name, group)):
         put_document(folder, f"{catalog.SAVED}/{name}", group.to_json())  # both copies
         publish(folder, every_node=False)  # hides the old group from plain readers
         folder.delete(name)
@@ -143,7 +145,7 @@ def settle_group(folder: Folder, name: str) -> None:
     folder.clear_scratch()
 
 
-def _check_name(run: Path, name: str) -> None:
+def _check_name(run: Location, name: str) -> None:
     if (
         not isinstance(name, str)
         or not re.fullmatch(r"[^\W_][\w-]{0,63}", name)
@@ -166,9 +168,7 @@ def _check_vacant(folder: Folder, name: str, overwrite: bool) -> None:
                 f"{folder.path} already has a group {name!r}. Pass overwrite=True to replace it."
             )
     elif name.lower() in map(str.lower, saved + folder.names("")):
-        is_ours = (folder.path / name).is_dir() and is_sealed(
-            read_text(folder, f"{name}/{ROOT}") or b""
-        )
+        is_ours = is_sealed(read_text(folder, f"{name}/{ROOT}") or b"")
         if not (is_ours and overwrite):
             raise RunExistsError(
                 f"{folder.path} already holds something named {name!r}. Choose another name."
@@ -213,6 +213,5 @@ class _ShardWriter:
                 f"but its dask array declares {expected}. Correct the array's chunks."
             )
         target.write_shard(block_id, block.astype(target.spec.dtype, casting="safe", copy=False))
-        assert isinstance(target.source, Folder)
-        target.source.sync()  # this may be a copy of the folder, in another process
+        target.folder.sync()  # this may be a copy of the folder, in another process
         return np.ones((1,) * block.ndim, bool)

@@ -2,35 +2,38 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import fasteners
 
 from tracestore.errors import ChainBusyError, WriteError
-from tracestore.store.sources import PRIVATE
+from tracestore.store.names import PRIVATE
 
 LOCKS = f"{PRIVATE}/locks"
-_RUN = "run"
+RUN = "run"
 
 # Record locks do not tell threads apart, and closing any handle on the file releases them.
 _in_process: dict[Path, threading.Lock] = {}
 os.register_at_fork(after_in_child=_in_process.clear)
 
 
-@contextmanager
-def claim(run: Path, name: str, *, wait: bool = False) -> Iterator[None]:
-    path = (run / LOCKS / name).resolve()
-    busy = ChainBusyError(
+def busy(run: object, name: str) -> ChainBusyError:
+    return ChainBusyError(
         f"{run}: {name.replace('-', ' ', 1)} has a live writer. Close it or wait for its process "
         "to end; a dead writer's lock goes by itself."
     )
-    with ExitStack() as held:
+
+
+@contextmanager
+def claim(run: Path, name: str, *, wait: bool = False) -> Iterator[None]:
+    path = (run / LOCKS / name).resolve()
+    with ExitStack() as taken:
         local = _in_process.setdefault(path, threading.Lock())
         if not local.acquire(blocking=wait):
-            raise busy
-        held.callback(local.release)
+            raise busy(run, name)
+        taken.callback(local.release)
         shared = fasteners.InterProcessLock(path)
         try:
             acquired = shared.acquire(blocking=wait, delay=0.002, max_delay=0.02)
@@ -41,19 +44,25 @@ def claim(run: Path, name: str, *, wait: bool = False) -> Iterator[None]:
             ) from error
         if not acquired:
             shared.lockfile.close()
-            raise busy
-        held.callback(shared.release)
+            raise busy(run, name)
+        taken.callback(shared.release)
         yield
 
 
-def run_lock(run: Path) -> AbstractContextManager[None]:
-    """Held briefly, to change what all writers share: the manifest and the published view."""
-    return claim(run, _RUN, wait=True)
+def held(run: Path, names: Iterable[str]) -> set[str]:
+    """Those of `names` that a live process has claimed, found without taking any."""
+    folder = (run / LOCKS).resolve()
+    # Closing a lock file drops this process's lock on it, so no thread may claim one meanwhile.
+    with _in_process.setdefault(folder / RUN, threading.Lock()):
+        return {name for name in names if name != RUN and _is_held(folder / name)}
 
 
-def ensure_idle(run: Path) -> None:
-    """Raise if anything is being written. Call it under `run_lock`, which every claim awaits."""
-    for name in os.listdir(run / LOCKS):
-        if name != _RUN:
-            with claim(run, name):
-                pass
+def _is_held(path: Path) -> bool:
+    if path in _in_process and _in_process[path].locked():
+        return True
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+    return False

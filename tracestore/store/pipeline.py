@@ -4,17 +4,18 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from tracestore.errors import ChainBusyError
 from tracestore.store.arrays import StoredArray
 from tracestore.store.buffers import Buffer
 from tracestore.store.catalog import Counts, Manifest, Record, group_name
 from tracestore.store.checkpoints import Checkpoint
 from tracestore.store.commits import advance, rewind
 from tracestore.store.folder import Folder
-from tracestore.store.locks import run_lock
 from tracestore.store.publish import publish
 from tracestore.store.schema import ArraySpec
 from tracestore.store.settings import Settings
@@ -48,7 +49,7 @@ class Pipeline:
         elif record.closed and start == record.counts:
             record = advance(folder, record, None, closed=False, expected=expected)
         else:
-            with run_lock(folder.path):
+            with folder.run_lock():
                 record = rewind(folder, manifest, record, start, closed=False, expected=expected)
         self._record = record
         self._epoch = len(record.rewinds)
@@ -165,7 +166,8 @@ class Pipeline:
             self._folder, self._record, checkpoint, counts=counts, attrs=packed, closed=closed
         )
         self._saved_mark = mark or self._saved_mark
-        with run_lock(self._folder.path):
+        # Readers go by the record. If another writer is publishing, a timed commit need not queue.
+        with suppress(ChainBusyError), self._folder.run_lock(wait=not on_time):
             publish(self._folder, every_node=closed, manifest=self._manifest)
 
     def _commit_on_time(self, interval: float) -> None:

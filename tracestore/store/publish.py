@@ -21,7 +21,6 @@ from tracestore.store.folder import Folder
 from tracestore.store.schema import SAMPLE_DIMS, ArraySpec, GroupSpec
 from tracestore.store.sources import Source
 from tracestore.store.values import plain, unpack
-from tracestore.store.workers import in_parallel
 
 type Json = dict[str, Any]
 
@@ -53,7 +52,7 @@ def publish(folder: Folder, *, every_node: bool, manifest: catalog.Manifest | No
     records = catalog.load_records(folder, manifest, skip_damaged=True) if manifest else {}
     attrs = plain(run_attrs(manifest, records))
     consolidated: Json = {}
-    for name, group, visible in _groups(folder, manifest, records):
+    for name, group, visible in published_groups(folder, manifest, records):
         is_new = not folder.exists(f"{name}/{ROOT}")
         if is_new and not visible:
             continue
@@ -88,7 +87,7 @@ def run_attrs(manifest: catalog.Manifest | None, records: dict[int, catalog.Reco
     return attrs
 
 
-def _groups(
+def published_groups(
     source: Source, manifest: catalog.Manifest | None, records: dict[int, catalog.Record]
 ) -> Iterator[tuple[str, GroupSpec, bool]]:
     if manifest is not None:
@@ -103,7 +102,7 @@ def _groups(
     for name in catalog.saved_names(source):
         with contextlib.suppress(DamagedRunError):  # one lost group must not stop a sampler
             saved = catalog.load_saved(source, name)
-            if saved and not source.exists(catalog.incoming_folder(name, saved)):
+            if saved and not catalog.staging_of(source, name, saved):
                 yield name, saved, True
 
 
@@ -118,7 +117,7 @@ def _extend_sample_coordinates(folder: Folder, name: str, group: GroupSpec) -> N
 
 
 def put_nodes(folder: Folder, nodes: dict[str, Json]) -> None:
-    in_parallel(lambda key: _put_if_changed(folder, f"{key}/{ROOT}", nodes[key]), nodes)
+    folder.write_each(lambda key: _put_if_changed(folder, f"{key}/{ROOT}", nodes[key]), nodes)
 
 
 def _put_if_changed(folder: Folder, key: str, node: Json) -> None:

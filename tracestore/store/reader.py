@@ -3,21 +3,24 @@
 import operator
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tracestore.errors import InvalidInputError, TraceWarning
+from tracestore.errors import DamagedRunError, InvalidInputError, TraceWarning
 from tracestore.store import catalog
 from tracestore.store.arrays import Indices, StoredArray
 from tracestore.store.documents import read_text, refuse_newer
 from tracestore.store.labels import decode_labels
 from tracestore.store.lazy import lazy_view
+from tracestore.store.paths import PathLike
 from tracestore.store.publish import ROOT, run_attrs
 from tracestore.store.schema import SAMPLE_DIMS, GroupSpec
-from tracestore.store.sources import PathLike, Source, locate
+from tracestore.store.sources import Source
+from tracestore.store.storage import locate
 from tracestore.store.trees import build_tree
 from tracestore.store.values import unpack
 
@@ -41,13 +44,17 @@ def open_run(path: PathLike, chains: int | Iterable[int] | None = None) -> xr.Da
         for dataset in groups.values():
             dataset.attrs = {"sample_dims": list(SAMPLE_DIMS), **attrs, **dataset.attrs}
     for name in catalog.saved_names(source):
-        if group := catalog.load_saved(source, name):
-            staging = catalog.incoming_folder(name, group)
-            dataset = _dataset(source, name, group, staging if source.exists(staging) else None)
-            # Prior draws have chains of their own.
-            if chosen and "chain" in dataset.indexes and not name.startswith("prior"):
-                dataset = dataset.sel(chain=[c for c in chosen if c in dataset.indexes["chain"]])
-            groups[name] = dataset
+        try:
+            if (group := catalog.load_saved(source, name)) is None:
+                continue
+            dataset = _dataset(source, name, group, catalog.staging_of(source, name, group))
+        except DamagedRunError as error:
+            warnings.warn(f"The group {name!r} is left out. {error}", TraceWarning, stacklevel=3)
+            continue
+        # Prior draws have chains of their own.
+        if chosen and "chain" in dataset.indexes and not name.startswith("prior"):
+            dataset = dataset.sel(chain=[c for c in chosen if c in dataset.indexes["chain"]])
+        groups[name] = dataset
     return build_tree(groups, attrs)
 
 
@@ -113,6 +120,15 @@ def _warn_of_hidden_draws(
     )
 
 
+def _read_labels(array: StoredArray) -> np.ndarray:
+    try:
+        return array.read()
+    except DamagedRunError:
+        if array.group not in catalog.DRAW_GROUPS:
+            raise
+        return replace(array, group=catalog.twin_of(array.group)).read()
+
+
 def _dataset(
     source: Source,
     name: str,
@@ -134,7 +150,7 @@ def _dataset(
         if spec.encoding.get("range") and spec.role == "coordinate":
             values = pd.RangeIndex(spec.shape[0])
         elif spec.role == "coordinate" or spec.encoding or spec.dtype == "object":
-            values = decode_labels(array.read(), spec.encoding)
+            values = decode_labels(_read_labels(array), spec.encoding)
         else:
             leading = samples if spec.role == "draws" else ()
             values = lazy_view(array, (*leading, *map(range, spec.shape[len(leading) :])))

@@ -1,7 +1,6 @@
 """One use of a trace: it prepares the folder, opens writers and agrees on the schema."""
 
 import numbers
-import shutil
 import uuid
 import warnings
 from collections.abc import Mapping
@@ -22,12 +21,11 @@ from tracestore.store.documents import copies, read_text, refuse_newer
 from tracestore.store.draws import Leaf
 from tracestore.store.folder import Folder
 from tracestore.store.groups import save_group
-from tracestore.store.locks import claim, ensure_idle, run_lock
+from tracestore.store.names import PRIVATE
 from tracestore.store.publish import ROOT, publish
 from tracestore.store.settings import Settings
-from tracestore.store.sources import PRIVATE
+from tracestore.store.storage import folder_at
 from tracestore.store.values import plain
-from tracestore.store.workers import in_parallel
 from tracestore.store.writer import Writer
 
 _OVERWRITTEN_BY = f"{PRIVATE}/overwritten-by"
@@ -50,9 +48,9 @@ class Recording:
 
     def prepare(self, *, all_chains: bool = False) -> None:
         """Make or check the run. With `all_chains`, refuse now if any chain would be refused."""
-        folder = Folder(self.settings.path, "run")
+        folder = folder_at(self.settings.path, "run")
         adopt_folder(folder)
-        with run_lock(folder.path):
+        with folder.run_lock():
             manifest = self._prepare(folder)
             if manifest and all_chains:
                 for record in catalog.load_records(folder, manifest).values():
@@ -62,13 +60,13 @@ class Recording:
 
     def writer(self, chain: int | range = 0) -> Writer:
         chains = self._checked(chain)
-        folder = Folder(self.settings.path, f"chain-{chains.start}")
+        folder = folder_at(self.settings.path, f"chain-{chains.start}")
         adopt_folder(folder)
         with ExitStack() as held:
-            with run_lock(folder.path):
+            with folder.run_lock():
                 manifest = self._prepare(folder)
                 self._check_chains(manifest, chains)
-                held.enter_context(claim(folder.path, f"chain-{chains.start}"))
+                held.enter_context(folder.claim(f"chain-{chains.start}"))
             record = catalog.load_record(folder, manifest, chains.start) if manifest else None
             self._check_may_write(record)
             if manifest:
@@ -84,7 +82,7 @@ class Recording:
     def add_group(self, name: str, data: Mapping[str, Any] | xr.Dataset) -> None:
         """Store a model's data. A run that is being resumed keeps what it has."""
         settings = self.settings
-        folder = Folder(settings.path, "run")
+        folder = folder_at(settings.path, "run")
         manifest = catalog.load_manifest(folder)
         if data and not (manifest and name in catalog.saved_names(folder)):
             dataset = self.as_dataset(data)
@@ -99,7 +97,7 @@ class Recording:
         self, folder: Folder, chains: range, first: Mapping[str, Mapping[str, Leaf]]
     ) -> Manifest:
         """The run's manifest: another writer's if there is one by now, or one for `first`."""
-        with run_lock(folder.path):
+        with folder.run_lock():
             if manifest := catalog.load_manifest(folder):
                 self._check_chains(manifest, chains)
                 self._check_agrees(manifest)
@@ -113,7 +111,7 @@ class Recording:
             self._check_chains(manifest, chains)
             for name in catalog.DRAW_GROUPS:
                 folder.delete(name)  # left by a writer that died at this very step
-            in_parallel(
+            folder.write_each(
                 lambda pair: pair[0].write(pair[1]),
                 [
                     (StoredArray(folder, catalog.group_name(kind, warmup), group.uid, spec), values)
@@ -131,14 +129,14 @@ class Recording:
         specs = [spec for group in manifest.groups.values() for spec in group.draws]
         to_come = max(0, (settings.draws or 0) + settings.warmup - sum(done))
         needed = to_come * manifest.chains * sum(spec.draw_bytes for spec in specs)
-        free = shutil.disk_usage(settings.path).free
+        free = folder_at(settings.path, "run").free_bytes()
         chains = len(self._open) * manifest.writer_chains
         # Two draws a chain are allowed whatever the budget.
         buffered = 2 * chains * sum(spec.draw_bytes * (spec.shards[1] - 1) for spec in specs)
         if needed > free:
             message = (
                 f"the run needs up to {format_bytes(needed)} before compression, but the disk has "
-                f"{format_bytes(free)} free. If it fills, make room and run again with resume=True."
+                f"{format_bytes(int(free))} free. If it fills, make room and use resume=True."
             )
         elif buffered > 1.5 * settings.memory:
             message = (
@@ -156,7 +154,7 @@ class Recording:
         refuse_newer(folder, read_text(folder, ROOT) or b"")
         finish_erasing(folder)
         if self.settings.overwrite and folder.read(_OVERWRITTEN_BY) != self._token:
-            ensure_idle(folder.path)
+            folder.ensure_idle()
             erase(folder)
             folder.put(_OVERWRITTEN_BY, self._token)
         manifest = catalog.load_manifest(folder)
@@ -241,7 +239,7 @@ def _is_abandoned(folder: Folder, manifest: Manifest) -> bool:
         if record and not record.is_empty:
             return False
     try:
-        ensure_idle(folder.path)
+        folder.ensure_idle()
     except ChainBusyError:
         return False
     return True

@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from tracestore.errors import InvalidInputError
 from tracestore.store.codecs import choose_compressor
 from tracestore.store.dimensions import Dims, own_dims
 from tracestore.store.labels import coordinates_for, encode_labels
+from tracestore.store.paths import Location
 from tracestore.store.schema import SAMPLE_DIMS
 from tracestore.store.values import pack
 
@@ -22,7 +22,7 @@ MAX_CHAINS = 2**20
 
 @dataclass(frozen=True)
 class Settings:
-    path: Path
+    path: Location
     chains: int | None
     draws: int | None
     resume: bool

@@ -6,14 +6,15 @@ A file is its chunks, the stamp, then the index. Zarr readers follow the index p
 import itertools
 import math
 import struct
-from collections.abc import Iterator
-from typing import IO, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
 
 from tracestore.store.codecs import CorruptError, with_checksum, without_checksum
 from tracestore.store.schema import ArraySpec
+from tracestore.store.sources import Ranges
 
 _STAMP = struct.Struct("<4sIIQ")
 _MAGIC = b"TRST"
@@ -55,33 +56,38 @@ def encode_shard(spec: ArraySpec, block: np.ndarray, stamp: Stamp) -> Iterator[b
 
 
 class ShardReader:
-    """Checked reads from one open file, which a writer's replacement leaves untouched."""
+    """Checked reads from one version of a file, whatever a writer puts in its place."""
 
-    def __init__(self, file: IO[bytes], spec: ArraySpec, identity: int) -> None:
+    def __init__(self, file: Ranges, spec: ArraySpec, identity: int) -> None:
         self._file = file
         self._codec = spec.codec
         stamp_bytes = _STAMP.size + 4
         tail_bytes = stamp_bytes + 16 * math.prod(spec.chunks_per_shard) + 4
-        self._data_bytes = file.seek(0, 2) - tail_bytes
+        self.size, tail = file.tail(tail_bytes)
+        self._data_bytes = self.size - tail_bytes
         if self._data_bytes < 0:
             raise CorruptError("the file is cut short")
-        file.seek(self._data_bytes)
-        tail = file.read(tail_bytes)
         index = without_checksum(tail[stamp_bytes:], "the index")
         self._index = np.frombuffer(index, "<u8").reshape(*spec.chunks_per_shard, 2)
         self.stamp = Stamp(*_STAMP.unpack(without_checksum(tail[:stamp_bytes], "the stamp"))[1:])
         if self.stamp.identity != identity:
             raise CorruptError("the file belongs to another array or run")
 
-    def chunk(self, position: tuple[int, ...]) -> np.ndarray:
+    def _span(self, position: tuple[int, ...]) -> tuple[int, int]:
         offset, length = self._index[position].tolist()
         if offset + length > self._data_bytes:
             raise CorruptError("a chunk is missing")
-        self._file.seek(offset)
-        return self._codec.decode(self._file.read(length))
+        return offset, length
+
+    def expect(self, positions: Iterable[tuple[int, ...]]) -> None:
+        self._file.expect(map(self._span, positions))
+
+    def chunk(self, position: tuple[int, ...]) -> np.ndarray:
+        return self._codec.decode(self._file.read(*self._span(position)))
 
     def check(self) -> None:
-        """Read every chunk that the file has."""
-        for position in np.ndindex(self._index.shape[:-1]):
-            if self._index[position][0] != _ABSENT:
-                self.chunk(position)
+        """Read every chunk that the file has, which with its tail is every byte."""
+        present = list(map(tuple, np.argwhere(self._index[..., 0] != _ABSENT)))
+        self.expect(present)
+        for position in present:
+            without_checksum(self._file.read(*self._span(position)), "a chunk")

@@ -2,22 +2,48 @@
 
 import os
 import zipfile
+import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
-from tracestore.errors import DamagedRunError, InvalidInputError, RunNotFoundError
+from tracestore.errors import DamagedRunError, InvalidInputError
+from tracestore.store import locks
+from tracestore.store.names import PRIVATE
+from tracestore.store.paths import Location
 
-type PathLike = str | os.PathLike[str]
+# What reading raises when a file is there, but is not what it should be.
+UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, IsADirectoryError, NotADirectoryError)
 
-PRIVATE = "_tracestore"
+
+class ReplacedError(Exception):
+    """An object was replaced between two reads of it. Open it again."""
+
+
+class Ranges:
+    """Parts of one version of a file."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def tail(self, length: int) -> tuple[int, bytes]:
+        """The file's size, and up to `length` bytes from its end."""
+        size = self._file.seek(0, 2)
+        return size, self.read(max(0, size - length), length)
+
+    def expect(self, spans: Iterable[tuple[int, int]]) -> None:
+        """Announce the offsets and lengths that will be read, for storage that joins requests."""
+
+    def read(self, offset: int, length: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(length)
 
 
 class Source(ABC):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -32,36 +58,86 @@ class Source(ABC):
         """What a folder holds; nothing if it is absent."""
 
     @abstractmethod
-    def exists(self, key: str) -> bool: ...
+    def exists(self, key: str) -> bool:
+        """Whether there is such a file."""
 
-    def read(self, key: str) -> bytes | None:
+    @abstractmethod
+    def sizes(self) -> Iterator[tuple[str, int]]:
+        """Every file's key and stored bytes."""
+
+    def live_claims(self) -> set[str]:
+        """The names that live writers hold. No lock is taken, so none is disturbed."""
+        return set()
+
+    @property
+    def is_run(self) -> bool:
+        return bool(self.names(PRIVATE))
+
+    def each[T](self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        """Map a function that reads, concurrently where reads are slow to answer."""
+        return list(map(function, items))
+
+    @contextmanager
+    def ranges(self, key: str) -> Iterator[Ranges]:
+        with self.open(key) as file:
+            yield Ranges(file)
+
+    def read(self, key: str, limit: int | None = None) -> bytes | None:
         try:
             with self.open(key) as file:
+                self._check_size(key, self._size_of(key, file), limit)
                 return file.read()
         except FileNotFoundError:
             return None
 
+    def _size_of(self, key: str, file: IO[bytes]) -> int:
+        return os.fstat(file.fileno()).st_size
+
+    def _check_size(self, key: str, size: int, limit: int | None) -> None:
+        if limit is not None and size > limit:
+            raise InvalidInputError(
+                f"{self.path}: {key} is past the limit of {limit >> 20} MiB for a metadata file."
+            )
+
 
 class FolderSource(Source):
+    path: Path
+
     def open(self, key: str) -> IO[bytes]:
         return open(f"{self.path}/{key}", "rb", buffering=0)
 
     def names(self, folder: str) -> list[str]:
         try:
             return sorted(os.listdir(self.path / folder))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def exists(self, key: str) -> bool:
         return (self.path / key).exists()
 
+    def sizes(self) -> Iterator[tuple[str, int]]:
+        for folder, _, names in self.path.walk():
+            for file in map(folder.joinpath, names):
+                with suppress(FileNotFoundError):  # a live writer's temporary file
+                    yield file.relative_to(self.path).as_posix(), file.lstat().st_size
+
+    def live_claims(self) -> set[str]:
+        return locks.held(self.path, self.names(locks.LOCKS))
+
+    @property
+    def is_run(self) -> bool:
+        return self.exists(PRIVATE)
+
 
 class ZipSource(Source):
+    def _container(self) -> Path | IO[bytes]:
+        return Path(self.path)
+
     @cached_property
     def _zip(self) -> zipfile.ZipFile:
         try:
-            return zipfile.ZipFile(self.path)
-        except zipfile.BadZipFile as error:
+            return zipfile.ZipFile(self._container())
+        except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
             raise DamagedRunError(
                 f"{self.path} is not a whole zip file ({error}). Copy the archive again."
             ) from error
@@ -80,6 +156,11 @@ class ZipSource(Source):
             return self._zip.open(key)
         except KeyError:
             raise FileNotFoundError(key) from None
+        except (RuntimeError, UnicodeDecodeError) as error:  # encrypted, or a damaged header
+            raise zipfile.BadZipFile(str(error)) from error
+
+    def _size_of(self, key: str, file: IO[bytes]) -> int:
+        return self._zip.getinfo(key).file_size
 
     def names(self, folder: str) -> list[str]:
         return sorted(self._folders.get(folder, ()))
@@ -88,34 +169,5 @@ class ZipSource(Source):
         folder, _, name = key.rpartition("/")
         return name in self._folders.get(folder, ())
 
-
-def local_path(path: PathLike) -> Path:
-    """The absolute path for a path or a `file://` URL, so that a later `chdir` changes nothing."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise InvalidInputError(f"{path!r} is not a path. Give a string or a pathlib.Path.")
-    text = os.fspath(path)
-    if "://" in text:
-        url = urlsplit(text)
-        if url.scheme != "file":
-            raise InvalidInputError(
-                f"{url.scheme}:// storage is not supported. Use a local or mounted folder."
-            )
-        text = url2pathname(url.path)
-    return Path(text).expanduser().absolute()
-
-
-def locate(path: PathLike) -> Source:
-    """The run at `path`, which must exist."""
-    location = local_path(path)
-    if not location.exists():
-        raise RunNotFoundError(f"There is no run at {location}: the path does not exist.")
-    source: Source = FolderSource(location)
-    if location.is_file():
-        with location.open("rb") as file:
-            if file.read(2) == b"PK":
-                source = ZipSource(location)
-    if not source.exists(PRIVATE):
-        raise RunNotFoundError(
-            f"{location} is not a tracestore run or archive: it has no {PRIVATE} folder."
-        )
-    return source
+    def sizes(self) -> Iterator[tuple[str, int]]:
+        return ((member.filename, member.compress_size) for member in self._zip.infolist())

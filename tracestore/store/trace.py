@@ -1,17 +1,17 @@
 """`ZarrTrace`: where a run goes, and how."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tracestore.errors import InvalidInputError
 from tracestore.store.dimensions import Dims
+from tracestore.store.paths import Location, PathLike, location
 from tracestore.store.pymc_link import PyMCLink
 from tracestore.store.recording import Recording
 from tracestore.store.settings import Settings
 from tracestore.store.sizes import parse_memory
-from tracestore.store.sources import PathLike, local_path
 from tracestore.store.writer import Writer
 
 
@@ -19,7 +19,7 @@ class ZarrTrace(PyMCLink):
     """A place on disk for a sampler's draws. Making one touches nothing.
 
     Args:
-        path: The run's folder.
+        path: The run's folder, or an `s3://`, `gs://` or `az://` URL.
         chains: Chains in the run. Samplers fill it in; otherwise 1.
         draws: Expected draws a chain. A hint for chunk sizes and free space, never a limit.
         resume: Continue chains that already have draws.
@@ -31,7 +31,7 @@ class ZarrTrace(PyMCLink):
         attrs: Attributes of the run.
         chunks: Draws a chunk, or a chunk shape `(draws, *axes)`, or a dict of these by variable.
         compressor: `"auto"`, `"lz4"`, `"zstd"`, None or a zarr codec, or a dict by variable.
-        storage_options: Options of remote storage. Local paths take none.
+        storage_options: For a URL: obstore's options, and `lease_seconds`.
     """
 
     def __init__(
@@ -51,11 +51,8 @@ class ZarrTrace(PyMCLink):
         compressor: Any = "auto",
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        location = local_path(path)
-        if storage_options:
-            raise InvalidInputError(f"{location} is local, so it takes no storage_options.")
         self._settings = Settings(
-            path=location,
+            path=location(path, storage_options),
             chains=chains,
             draws=draws,
             resume=resume,
@@ -72,11 +69,11 @@ class ZarrTrace(PyMCLink):
         self._has_begun = False
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Location:
         return self._settings.path
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return os.fspath(self.path)
 
     def __repr__(self) -> str:
         return f"ZarrTrace({str(self.path)!r})"

@@ -1,4 +1,4 @@
-"""Threads that encode and write.
+"""Threads that encode, write and wait for replies.
 
 `concurrent.futures` stops taking work before `atexit` runs, where open writers must still commit.
 """
@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from typing import Any
 
-# More than the cores, as some are always waiting on fsync.
-_THREADS = min(8, (os.cpu_count() or 1) + 2)
+_in_pool = threading.local()
 
 
 class _Pool:
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
+        self._most = most
         self.reset()
+        os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -29,12 +30,20 @@ class _Pool:
         with self._lock:
             self._tasks.put((future, function, args))
             self._unfinished += 1
-            if self._threads < min(_THREADS, self._unfinished):
+            if self._threads < min(self._most, self._unfinished):
                 threading.Thread(target=self._serve, name="tracestore-io", daemon=True).start()
                 self._threads += 1
         return future
 
+    def map[T](self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        items = list(items)
+        # Tasks that waited for tasks of their own pool could fill it.
+        if len(items) < 2 or getattr(_in_pool, "pool", None) is self:
+            return list(map(function, items))
+        return finish([self.submit(function, item) for item in items])
+
     def _serve(self) -> None:
+        _in_pool.pool = self
         while True:
             try:
                 self._run(*self._tasks.get(timeout=1.0))
@@ -54,9 +63,9 @@ class _Pool:
             self._unfinished -= 1
 
 
-_pool = _Pool()
-os.register_at_fork(after_in_child=_pool.reset)
-submit = _pool.submit
+# More than the cores, as some are always waiting on fsync.
+disk = _Pool(min(8, (os.cpu_count() or 1) + 2))
+requests = _Pool(16)
 
 
 def finish(futures: Iterable[Future[Any]]) -> list[Any]:
@@ -64,7 +73,3 @@ def finish(futures: Iterable[Future[Any]]) -> list[Any]:
     futures = list(futures)
     wait(futures)
     return [future.result() for future in futures]
-
-
-def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    return finish([submit(function, item) for item in items])

@@ -12,9 +12,8 @@ from tracestore.store import signals
 from tracestore.store.buffers import Buffer
 from tracestore.store.catalog import KINDS, Counts, Manifest, Record
 from tracestore.store.checkpoints import Checkpoint, load_checkpoint
-from tracestore.store.draws import common_length, conform, flatten
+from tracestore.store.draws import Leaf, common_length, conform, flatten
 from tracestore.store.folder import Folder
-from tracestore.store.locks import run_lock
 from tracestore.store.pipeline import Pipeline
 from tracestore.store.publish import publish
 from tracestore.store.values import pack
@@ -133,7 +132,7 @@ class Writer:
                     if not self._has_failed:
                         pipeline.commit(attrs=self._attrs, closed=True)
                 elif self._manifest is not None:
-                    with run_lock(self._folder.path):  # a crash may have left it behind
+                    with self._folder.run_lock():  # a crash may have left it behind
                         publish(self._folder, every_node=True, manifest=self._manifest)
             finally:
                 self._start = Counts(self.n_draws, self.n_warmup)
@@ -160,6 +159,15 @@ class Writer:
         with self._operation():
             if self._manifest is not None:
                 self._running().mark(state)
+
+    def _declare(self, values: Values, stats: Values) -> None:
+        """For adapters: fix the schema by one draw's shapes, so a checkpoint can come first."""
+        with self._operation():
+            self._conformed(self._leaves(values, stats, is_block=False))
+
+    @property
+    def _commit_every(self) -> float:
+        return self._recording.settings.commit_every
 
     def _annotate(self, attrs: Mapping[str, Any]) -> None:
         """For adapters: attributes that are only known at the end, stored at `close`."""
@@ -204,33 +212,39 @@ class Writer:
             )
         return self._pipeline
 
+    def _leaves(self, values: Values, stats: Values, is_block: bool) -> dict[str, dict[str, Leaf]]:
+        given = {
+            kind: flatten(tree, self._chain_axis, is_block)
+            for kind, tree in zip(KINDS, (values, stats), strict=True)
+        }
+        if not given["posterior"]:
+            raise InvalidInputError("A draw needs at least one variable.")
+        return given
+
+    def _conformed(self, given: dict[str, dict[str, Leaf]]) -> list[np.ndarray]:
+        manifest = self._manifest or self._recording.establish(self._folder, self._chains, given)
+        self._manifest = manifest
+        blocks = []
+        for kind, what in zip(KINDS, ("variables", "stats"), strict=True):
+            specs = manifest.groups[kind].draws if kind in manifest.groups else ()
+            blocks += conform(given[kind], specs, what)
+        if self._pipeline is None:
+            self._recording.warn_of_shortage(manifest, self._start)
+        return blocks
+
     def _add(self, values: Values, stats: Values | None, warmup: bool, is_block: bool) -> None:
         with self._operation():
-            trees = values, {} if stats is None else stats
-            given = {
-                kind: flatten(tree, self._chain_axis, is_block)
-                for kind, tree in zip(KINDS, trees, strict=True)
-            }
-            if not given["posterior"]:
-                raise InvalidInputError("A draw needs at least one variable.")
+            stats = {} if stats is None else stats
+            given = self._leaves(values, stats, is_block)
             if common_length(*given.values()) == 0:
                 return
-            manifest = self._manifest or self._recording.establish(
-                self._folder, self._chains, given
-            )
-            self._manifest = manifest
-            blocks = []
-            for kind, what in zip(KINDS, ("variables", "stats"), strict=True):
-                specs = manifest.groups[kind].draws if kind in manifest.groups else ()
-                blocks += conform(given[kind], specs, what)
-            if self._pipeline is None:
-                self._recording.warn_of_shortage(manifest, self._start)
+            blocks = self._conformed(given)
             pipeline = self._running()
             pipeline.add(blocks, bool(warmup))
             split = len(given["posterior"])
             self._slots = (
                 [self._slot(buffer, values) for buffer in pipeline.buffers[:split]],
-                [self._slot(buffer, trees[1]) for buffer in pipeline.buffers[split:]],
+                [self._slot(buffer, stats) for buffer in pipeline.buffers[split:]],
             )
 
     def _slot(self, buffer: Buffer, example: Values) -> _Slot:

@@ -1,0 +1,163 @@
+import logging
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import tracestore as ts
+from tests.support import require
+from tracestore import ZarrTrace
+from tracestore.errors import InvalidInputError, RunExistsError
+
+pm = require("pymc")
+
+CLOCKS = ["perf_counter_diff", "perf_counter_start", "process_time_diff"]
+QUIET = {"progressbar": False, "compute_convergence_checks": False, "nuts_sampler": "pymc"}
+
+
+def schools(y=(28.0, 8.0, -3.0), scale=5.0, discrete=False):
+    with pm.Model(coords={"school": ["a", "b", "c"]}) as model:
+        sigma = pm.Data("sigma", [15.0, 10.0, 16.0], dims="school")
+        tau = pm.HalfNormal("tau", scale)
+        z = pm.Normal("z", dims="school")
+        shift = pm.Poisson("k", 2) + pm.Bernoulli("b", 0.5) if discrete else 0
+        theta = pm.Deterministic("theta", tau * z + shift, dims="school")
+        pm.Normal("y", theta, sigma, observed=np.array(y), dims="school")
+    return model
+
+
+def run(model, trace=None, step=None, **options):
+    options = {"draws": 30, "tune": 25, "chains": 2, "cores": 1, "random_seed": 1} | options
+    with model:
+        return pm.sample(trace=trace, step=step and step(), **QUIET | options)
+
+
+def assert_same(ours, theirs):
+    assert set(ours.children) == set(theirs.children)
+    for name in theirs.children:
+        a, b = (t[name].to_dataset().drop_vars(CLOCKS, errors="ignore") for t in (ours, theirs))
+        xr.testing.assert_equal(a, b)
+        assert dict(a.dtypes) == dict(b.dtypes)
+
+
+def stop_after(count, error=KeyboardInterrupt):
+    def callback(trace, draw):
+        if draw.draw_idx + 1 >= count:
+            raise error
+
+    return callback
+
+
+@pytest.mark.parametrize(
+    ("memory", "options"),
+    [
+        ("256MB", {}),
+        ("2kB", {"discard_tuned_samples": False}),
+        ("20kB", {"cores": 2, "mp_ctx": "fork", "chains": 3}),
+        ("20kB", {"cores": 2, "mp_ctx": "spawn"}),
+        ("256MB", {"var_names": ["theta"], "random_seed": np.random.default_rng(3)}),
+        ("256MB", {"idata_kwargs": {"include_transformed": True}}),
+    ],
+)
+def test_draws_are_pymcs_own(tmp_path, memory, options):
+    ours = run(schools(), ZarrTrace(tmp_path, memory=memory), **options)
+    assert ours.posterior["theta"].chunks
+    assert ours.posterior.attrs["inference_library"] == "pymc"
+    assert ours.posterior.attrs["sampling_time"] > 0
+    assert_same(ours, run(schools(), **options))
+
+
+STEPS = {
+    "nuts": ({}, {}),
+    "nuts on two cores": ({}, {"cores": 2}),
+    "dense nuts": ({}, {"init": "adapt_full"}),
+    "compound": ({"discrete": True}, {}),
+    "slice": ({}, {"step": pm.Slice}),
+    "metropolis": ({}, {"step": lambda: pm.Metropolis(tune_interval=7)}),
+    "history": ({}, {"step": pm.DEMetropolisZ}),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", STEPS)
+def test_resumes_to_the_same_bits_in_tuning_at_its_end_and_after(tmp_path, name):
+    model, options = schools(**STEPS[name][0]), STEPS[name][1] | {"discard_tuned_samples": False}
+    for count in (9, 25, 40):
+        trace = ZarrTrace(tmp_path, resume=True, commit_every=1e-3)
+        run(model, trace, callback=stop_after(count), **options)
+    assert ts.open(tmp_path).posterior.sizes["draw"] < 30
+    assert_same(run(model, ZarrTrace(tmp_path, resume=True), **options), run(model, **options))
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_a_population_is_extended_to_the_same_bits(tmp_path, cores):
+    options = {"step": pm.DEMetropolis, "chains": 6, "cores": cores}
+    run(schools(), ZarrTrace(tmp_path), draws=10, **options)
+    assert_same(
+        run(schools(), ZarrTrace(tmp_path, resume=True), **options), run(schools(), **options)
+    )
+
+
+def test_ctrl_c_keeps_every_draw(tmp_path):
+    tree = run(schools(), ZarrTrace(tmp_path), callback=stop_after(25 + 12))
+    assert dict(tree.posterior["tau"].sizes) == {"chain": 2, "draw": 12}
+
+
+def test_an_error_commits_and_leaves_the_step_as_it_was(tmp_path):
+    with schools() as model:
+        step = pm.Slice()
+    with pytest.raises(ZeroDivisionError):
+        run(model, ZarrTrace(tmp_path), lambda: step, callback=stop_after(30, ZeroDivisionError))
+    assert ts.open(tmp_path).posterior.sizes["draw"] == 5
+    assert step.step.__func__ is pm.Slice.step
+    assert run(model, ZarrTrace(tmp_path, overwrite=True)).posterior.sizes["draw"] == 30
+
+
+def test_a_finished_run_returns_at_once_and_is_guarded(tmp_path):
+    first, calls = run(schools(), ZarrTrace(tmp_path), random_seed=None), []
+    again = run(
+        schools(),
+        ZarrTrace(tmp_path, resume=True),
+        random_seed=None,
+        callback=lambda **k: calls.append(k),
+    )
+    assert not calls
+    assert_same(again, first)
+    with pytest.raises(RunExistsError, match="resume=True"):
+        run(schools(), ZarrTrace(tmp_path))
+    for model, options, named in [
+        (schools(discrete=True), {}, "the model was"),
+        (schools(y=(1.0, 2.0, 3.0)), {}, "data or constants"),
+        (schools(), {"random_seed": 2}, "random_seed was None and is now 2"),
+        (schools(), {"tune": 26}, "tune was 25 and is now 26"),
+        (schools(), {"chains": 3}, "chains was 2"),
+        (schools(), {"step": pm.Slice}, "step methods"),
+    ]:
+        with pytest.raises(InvalidInputError, match=named):
+            run(model, ZarrTrace(tmp_path, resume=True), **{"random_seed": None} | options)
+
+
+def test_convergence_checks_and_divergence_warnings(tmp_path, caplog):
+    with pm.Model() as funnel:
+        pm.Normal("x", 0, pm.math.exp(pm.Normal("v", 0, 5)), shape=3)
+    options = {"draws": 120, "compute_convergence_checks": True, "target_accept": 0.4}
+    with caplog.at_level(logging.INFO, "pymc"):
+        tree = run(funnel, ZarrTrace(tmp_path), progressbar=True, **options)
+    assert f"{int(tree.sample_stats['diverging'].sum())} divergences" in caplog.text
+    assert "effective sample size" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "order", ["pymc, tracestore", "tracestore; tracestore.ZarrTrace; import pymc"]
+)
+def test_either_may_be_imported_first(order):
+    code = f"import {order}; assert isinstance(tracestore.ZarrTrace('x'), pymc.backends._ZarrTraceBase)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_trace_can_be_pickled(tmp_path):
+    copy = pickle.loads(pickle.dumps(ZarrTrace(tmp_path)))
+    assert (type(copy), copy.path) == (ZarrTrace, tmp_path)

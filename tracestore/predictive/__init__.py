@@ -1,0 +1,1 @@
+"""Lazy maps over draws."""

@@ -1,0 +1,137 @@
+"""Telling JAX programs apart by what they compute, so that equal ones compile once.
+
+A function's identity says neither that it is new (a fresh closure) nor that it is the same (a
+global that has changed). Its trace says both.
+"""
+
+import hashlib
+import re
+import threading
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from tracestore.errors import TraceWarning
+
+_MOST_KEPT = 16
+_MOST_OF_ONE_STRUCTURE = 2
+
+_programs: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
+_compiles: Counter[Hashable] = Counter()
+_lock = threading.RLock()
+
+
+class Fingerprint(NamedTuple):
+    """The first two are the same in every process for the same program."""
+
+    structure: str
+    with_constants: str
+    callbacks: tuple[Any, ...]
+
+
+def fingerprint(closed_jaxpr: Any) -> Fingerprint:
+    callbacks: list[Any] = []
+    structure, with_constants = _Walk(callbacks).of(closed_jaxpr)
+    return Fingerprint(structure.hex(), with_constants.hex(), tuple(callbacks))
+
+
+def compiled_once[T](
+    found: Fingerprint, options: Hashable, build: Callable[[], T], remedy: str | None
+) -> T:
+    """The program that `build` makes, which is kept only among a few recent ones."""
+    kind = found.structure, options
+    key = kind, found.with_constants, found.callbacks
+    with _lock:
+        if key not in _programs:
+            siblings = [other for other in _programs if other[0] == kind]
+            if len(siblings) >= _MOST_OF_ONE_STRUCTURE:
+                del _programs[siblings[0]]
+            if len(_programs) >= _MOST_KEPT:
+                _programs.popitem(last=False)
+            _programs[key] = build()
+            _compiles[kind] += 1
+            if remedy and _compiles[kind] == _MOST_OF_ONE_STRUCTURE + 1:
+                warnings.warn(
+                    "The same function keeps being compiled, as each call closes over other data. "
+                    f"To compile it once, {remedy}.",
+                    TraceWarning,
+                    stacklevel=4,
+                )
+        _programs.move_to_end(key)
+        return _programs[key]
+
+
+type _Pair = tuple[bytes, bytes]
+
+
+def _hashed(*parts: Any) -> bytes:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+
+
+def _joined(label: Any, pairs: list[_Pair]) -> _Pair:
+    return _hashed(label, [p[0] for p in pairs]), _hashed(label, [p[1] for p in pairs])
+
+
+class _Walk:
+    """Hashes each value from those it is made of, so names and the order of lines do not count."""
+
+    def __init__(self, callbacks: list[Any]) -> None:
+        self._callbacks = callbacks
+        self._seen: dict[int, _Pair] = {}
+
+    def of(self, program: Any) -> _Pair:
+        if id(program) not in self._seen:
+            self._seen[id(program)] = self._program(program)
+        return self._seen[id(program)]
+
+    def _program(self, program: Any) -> _Pair:
+        jaxpr = getattr(program, "jaxpr", program)
+        known = {
+            variable: _joined((position, str(variable.aval)), [])
+            for position, variable in enumerate([*jaxpr.invars, *jaxpr.constvars])
+        }
+        constants = getattr(program, "consts", ())
+        known |= dict(zip(jaxpr.constvars, map(self._constant, constants), strict=False))
+
+        def read(atom: Any) -> _Pair:
+            return self._constant(atom.val) if isinstance(atom, Literal) else known[atom]
+
+        effects = []
+        for equation in jaxpr.eqns:
+            if callback := equation.params.get("callback"):
+                self._callbacks.append(callback)
+            names = sorted(equation.params)
+            inputs = [self._parameter(equation.params[name]) for name in names]
+            made = _joined((equation.primitive.name, names), [*inputs, *map(read, equation.invars)])
+            for position, variable in enumerate(equation.outvars):
+                known[variable] = _joined((position, str(variable.aval)), [made])
+            effects += [made] * bool(equation.effects)
+        signature = [str(variable.aval) for variable in jaxpr.invars]
+        return _joined(signature, [*map(read, jaxpr.outvars), *effects])
+
+    def _constant(self, value: Any) -> _Pair:
+        array = np.asarray(without_keys(value), order="C")
+        kind = _hashed(array.dtype.name, array.shape)
+        return kind, hashlib.blake2b(array.reshape(-1).view(np.uint8), key=kind).digest()[:8]
+
+    def _parameter(self, value: Any) -> _Pair:
+        if hasattr(value, "eqns"):
+            return self.of(value)
+        if isinstance(value, tuple | list):
+            return _joined("sequence", list(map(self._parameter, value)))
+        if isinstance(value, np.ndarray | jax.Array):
+            return self._constant(value)
+        # Rules for differentiation are spent by now, and their text holds paths and addresses.
+        is_code = callable(value) or hasattr(value, "call_wrapped")
+        return _joined("code" if is_code else re.sub("0x[0-9a-f]+", "", repr(value)), [])
+
+
+def without_keys(value: Any) -> Any:
+    """A typed random key as its integers, and anything else as it is."""
+    is_key = hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(value) if is_key else value

@@ -1,0 +1,219 @@
+"""A kernel compiled into one loop, which fills a block of draws while the last is stored."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tracestore.errors import InvalidInputError
+from tracestore.predictive.compiled import compiled_once, fingerprint
+from tracestore.samplers._identity import digest
+from tracestore.samplers._jax_guards import refuse_oversized, settled
+from tracestore.store import signals
+from tracestore.store.writer import Writer
+
+_LARGEST_BLOCK = 16 * 2**20
+_MOST_ROWS = 4096
+_LONGEST_BLOCK = 1.0  # seconds, which is also how long Ctrl-C may have to wait
+_NEVER = 2**31 - 1
+
+
+class Kernel(NamedTuple):
+    """A carry is a pair: what the adapter needs, and the state that the user knows."""
+
+    step: Callable[[Any, Any, Any], tuple[Any, Any]]  # (carry, index, operands) -> (carry, info)
+    observe: Callable[[Any, Any, Any], tuple[Any, Any]]  # (carry, info, operands) -> values, stats
+
+    def vmapped(self) -> "Kernel":
+        return Kernel(jax.vmap(self.step, (0, None, None)), jax.vmap(self.observe, (0, 0, None)))
+
+
+class Phase(NamedTuple):
+    steps: int
+    warmup: bool
+    is_stored: bool = True
+
+
+@dataclass(frozen=True)
+class Chains:
+    """How the chains of one writer run together."""
+
+    count: int | None = None  # None: one, without a chain axis
+    mapper: Callable[..., Any] | None = None  # such as pmap, over the whole loop
+
+
+class Program:
+    def __init__(
+        self,
+        kernel: Kernel,
+        carry: Any,
+        operands: Any,
+        chains: Chains,
+        *,
+        thinning: int,
+        memory: int,
+        remedy: str,
+    ) -> None:
+        self._operands, self._thinning, self._chains = operands, thinning, chains
+        self._step, self._observe = jax.jit(kernel.step), jax.jit(kernel.observe)
+        example = jax.tree.map(lambda x: x[0], carry) if chains.mapper else carry
+        index = jax.ShapeDtypeStruct((), jnp.int32)
+        self._after, _ = self._step.eval_shape(example, index, operands)
+        example = settled(example, self._after)
+        traced = jax.jit(self._observed_step).trace(example, index, operands)
+        self._draw = traced.out_info[1]
+        if not jax.tree.leaves(self._draw[0]):
+            raise InvalidInputError("There is nothing to store: the position holds no array.")
+        found = fingerprint(traced.jaxpr)
+        self.identity = {
+            "the model or the kernel": found.structure,
+            "the model's data or constants": digest(found.with_constants, operands),
+        }
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._draw))
+        size *= (chains.count or 1) if chains.mapper else 1
+        # Two blocks are in flight, in the quarter of `memory` that the writer leaves.
+        self._rows = max(1, min(_MOST_ROWS, min(_LARGEST_BLOCK, memory // 8) // max(size, 1)))
+        options = (
+            self._rows,
+            thinning,
+            chains,
+            traced.in_tree,
+            traced.out_tree,
+            jax.default_backend(),
+        )
+        self._block = compiled_once(found, options, lambda: self._compile(carry), remedy)
+
+    def _observed_step(self, carry: Any, index: Any, operands: Any) -> tuple[Any, Any]:
+        carry, info = self._step(carry, index, operands)
+        return carry, self._observe(carry, info, operands)
+
+    def _typed(self, carry: Any) -> Any:
+        return carry if self._chains.mapper else settled(carry, self._after)
+
+    def _compile(self, carry: Any) -> Callable[..., Any]:
+        # The cached program must not keep this object, or its operands, alive.
+        step, observe, draw = self._step, self._observe, self._draw
+        rows, thinning, mapper = self._rows, self._thinning, self._chains.mapper
+
+        def block(carry: Any, operands: Any, numbers: Any) -> tuple[Any, Any]:
+            start, count, first_kept = numbers
+
+            # A traced trip count gives one program for every length, so the same bits too.
+            def body(offset: Any, looped: tuple[Any, Any]) -> tuple[Any, Any]:
+                carry, info = step(looped[0], start + offset, operands)
+                row, rest = jnp.divmod(offset - first_kept, thinning)
+
+                def keep(buffers: Any) -> Any:
+                    seen = observe(carry, info, operands)
+                    return jax.tree.map(lambda rows, x: rows.at[row].set(x), buffers, seen)
+
+                return carry, jax.lax.cond((row >= 0) & (rest == 0), keep, lambda b: b, looped[1])
+
+            empty = jax.tree.map(lambda x: jnp.empty((rows, *x.shape), x.dtype), draw)
+            return jax.lax.fori_loop(jnp.int32(0), count, body, (carry, empty))
+
+        if mapper:
+            return jax.jit(lambda carry, *shared: mapper(lambda own: block(own, *shared))(carry))
+        numbers = np.zeros(3, np.int32)
+        compiled = jax.jit(block).lower(self._typed(carry), self._operands, numbers).compile()
+        if sizes := compiled.memory_analysis():
+            needed = sizes.temp_size_in_bytes + sizes.argument_size_in_bytes
+            refuse_oversized(needed + 2 * sizes.output_size_in_bytes, self._chains.count or 1)
+        return compiled
+
+    def restored(self, checkpoint: dict[str, Any]) -> Any:
+        leaves = map(jnp.asarray, checkpoint["leaves"])
+        return jax.tree.unflatten(jax.tree.structure(self._after), leaves)
+
+    def run(
+        self,
+        writer: Writer,
+        carry: Any,
+        done: int,
+        phases: Sequence[Phase],
+        advance: Callable[..., None],
+        notes: dict[str, Any] | None = None,
+    ) -> Any:
+        """Go on from step `done` to the end of `phases`, with `notes` in every checkpoint."""
+        width = self._chains.count or 1
+        advance(done * width, skipped=True)
+        if done >= sum(phase.steps for phase in phases):
+            return carry
+        carry = self._typed(carry)
+        lead = (width,) if self._chains.mapper else ()
+        blank = jax.tree.map(
+            lambda x: np.broadcast_to(np.zeros((), x.dtype), lead + x.shape), self._draw
+        )
+        writer._declare(*blank)
+        pace = _Pace(min(_LONGEST_BLOCK, writer._commit_every / 4))
+
+        def store(plan: _Plan, carry: Any, buffers: Any) -> None:
+            values, stats = jax.tree.map(lambda x: self._on_host(x, plan.rows), buffers)
+            state = {"steps": plan.start + plan.count, "leaves": jax.tree.leaves(carry)}
+            with signals.uninterrupted():
+                if plan.rows:
+                    writer.extend(values, stats, plan.warmup)
+                writer._mark(state | (notes or {}))
+            pace.note(plan.count)
+            advance(plan.count * width, "Warming up" if plan.warmup else "Sampling")
+
+        pending = None
+        for plan in self._plans(done, phases, pace):
+            try:
+                numbers = np.array([plan.start, plan.count, plan.first_kept], np.int32)
+                carry, buffers = self._block(carry, self._operands, numbers)
+            finally:
+                if pending:
+                    store(*pending)
+            pending = plan, carry, buffers
+        assert pending is not None
+        store(*pending)
+        return carry
+
+    def _on_host(self, buffer: jax.Array, rows: int) -> np.ndarray:
+        values = np.asarray(buffer)
+        if self._chains.mapper:
+            return values[:, :rows]
+        return values[:rows].swapaxes(0, 1) if self._chains.count else values[:rows]
+
+    def _plans(self, done: int, phases: Sequence[Phase], pace: "_Pace") -> Iterator["_Plan"]:
+        end = 0
+        for phase in phases:
+            begin, end = end, end + phase.steps
+            if end > _NEVER:
+                raise InvalidInputError(f"{end:,} steps are past the limit of {_NEVER:,} a chain.")
+            while done < end:
+                count, first_kept, rows = min(end - done, pace.steps), _NEVER, 0
+                if phase.is_stored:
+                    # The last step is kept, so what thinning leaves over goes at the start.
+                    first = begin + phase.steps % self._thinning + self._thinning - 1
+                    first_kept = max(first - done, (first - done) % self._thinning)
+                    count = min(count, first_kept + (self._rows - 1) * self._thinning + 1)
+                    rows = len(range(first_kept, count, self._thinning))
+                yield _Plan(done, count, first_kept, rows, phase.warmup)
+                done += count
+
+
+class _Plan(NamedTuple):
+    start: int
+    count: int
+    first_kept: int
+    rows: int
+    warmup: bool
+
+
+class _Pace:
+    """How many steps fit the time that a block may take. It starts at one, as they may be slow."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._last = seconds, time.perf_counter()
+        self.steps = 1
+
+    def note(self, steps: int) -> None:
+        before, self._last = self._last, time.perf_counter()
+        fitting = int(steps * self._seconds / max(self._last - before, 1e-6))
+        self.steps = max(1, min(fitting, 4 * max(steps, self.steps // 4)))

@@ -1,0 +1,134 @@
+"""Chains of a JAX kernel that takes a key, from their arguments to a finished run."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from tracestore.api import open as open_tree
+from tracestore.errors import InvalidInputError
+from tracestore.predictive.compiled import without_keys
+from tracestore.samplers._identity import digest, library_attrs
+from tracestore.samplers._jax_blocks import Chains, Kernel, Phase, Program
+from tracestore.samplers._progress import progress
+from tracestore.store.trace import ZarrTrace
+
+
+def check_counts(trace: Any, **counts: tuple[Any, int]) -> None:
+    """Each count is given with the least that it may be. None passes."""
+    if not isinstance(trace, ZarrTrace):
+        raise InvalidInputError(f"trace must be a ZarrTrace, not a {type(trace).__name__}.")
+    for name, (value, least) in counts.items():
+        if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
+            raise InvalidInputError(f"{name}={value!r} must be a whole number, {least} or more.")
+
+
+def seed_of(key: Any) -> list[int] | str:
+    """A key as a run records it."""
+    words = np.asarray(without_keys(key))
+    return words.tolist() if words.ndim == 1 else digest(words)
+
+
+def batches(chains: int, size: int) -> list[range]:
+    return [range(start, min(start + size, chains)) for start in range(0, chains, size)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    trace: ZarrTrace
+    draws: int
+    warmup: int = 0
+    save_warmup: bool = False
+    thinning: int = 1
+    chains: int | None = None
+    chain: int | None = None
+    chain_batch: int | None = None
+    progress_bar: bool = True
+
+    def run(
+        self,
+        library: str,
+        kernel: Kernel,
+        start: Callable[[Any, Any], Any],
+        state: Any,
+        key: Any,
+        operands: Any = (),
+    ) -> xr.DataTree:
+        """`start(key, state)` makes one chain's first carry."""
+        counts = {"draws": (self.draws, 1), "warmup": (self.warmup, 0), "chain": (self.chain, 0)}
+        positive = {
+            name: (getattr(self, name), 1) for name in ("thinning", "chains", "chain_batch")
+        }
+        check_counts(self.trace, **counts, **positive)
+        total = self.chains or self.trace._settings.chains or 1
+        has_axis = self.chain is None and (self.chains is not None or total > 1)
+        key = jax.random.key(key) if isinstance(key, numbers.Integral) else key
+        keys = jax.random.split(key, total) if total > 1 else key[None]
+        state, operands = jax.tree.map(jnp.asarray, (state, operands))
+        size = min(self.chain_batch or total, total)
+        slots: list[Any] = batches(total, size) if has_axis else [self.chain or 0]
+        if has_axis:
+            _check_chain_axis(state, total)
+            kernel, start = kernel.vmapped(), jax.vmap(start)
+        elif slots[0] >= total:
+            raise InvalidInputError(f"chain={self.chain} is outside {total} chain(s). Set chains.")
+
+        def prepared(slot: Any) -> tuple[Program, Any]:
+            part = slice(slot.start, slot.stop) if has_axis else slot
+            carry = start(keys[part], jax.tree.map(lambda x: x[part], state) if has_axis else state)
+            return Program(
+                *(kernel, carry, operands, Chains(len(slot) if has_axis else None)),
+                thinning=self.thinning,
+                memory=self.trace._settings.memory,
+                remedy="pass the data in `args` rather than in a closure",
+            ), carry
+
+        program, carry = prepared(slots[0])
+        recording = self.trace._begin(
+            chains=total,
+            draws=self.draws,
+            warmup=self.warmup // self.thinning if self.save_warmup else 0,
+            all_chains=self.chain is None,
+            identity={
+                "the sampler": library,
+                **program.identity,
+                "the key": seed_of(key),
+                **{name: getattr(self, name) for name in ("warmup", "save_warmup", "thinning")},
+                "chain_batch": size if has_axis else None,
+            },
+            attrs=library_attrs(library, random_seed=seed_of(key), thinning=self.thinning),
+        )
+        phases = [
+            Phase(self.warmup, True, self.save_warmup),
+            Phase(self.draws * self.thinning, False),
+        ]
+        steps = sum(phase.steps for phase in phases) * (total if has_axis else 1)
+        notes = {"start": digest(state)}
+        with progress(steps, show=self.progress_bar) as advance:
+            for slot in slots:
+                if slot is not slots[0]:
+                    program, carry = prepared(slot)
+                with recording.writer(slot) as writer:
+                    saved = writer.state or {"steps": 0, **notes}
+                    if saved["start"] != notes["start"]:
+                        raise InvalidInputError(
+                            f"{self.trace.path} was started from another initial state. Restore "
+                            "it, choose another path, or pass overwrite=True."
+                        )
+                    carry = program.restored(saved) if writer.state else carry
+                    program.run(writer, carry, saved["steps"], phases, advance, notes)
+        return open_tree(self.trace, chains=self.chain)
+
+
+def _check_chain_axis(state: Any, chains: int) -> None:
+    for path, leaf in jax.tree.leaves_with_path(state):
+        if leaf.shape[:1] != (chains,):
+            raise InvalidInputError(
+                f"With {chains} chains every array of the start needs a leading axis of that "
+                f"length, but start{jax.tree_util.keystr(path)} has shape {leaf.shape}."
+            )

@@ -1,0 +1,62 @@
+"""Refusals, before anything is allocated, of two mistakes that look like memory leaks."""
+
+import os
+import resource
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from dask.utils import format_bytes
+
+from tracestore.errors import InvalidInputError
+
+
+def settled(before: Any, after: Any) -> Any:
+    """The first state, in the types that a step returns, which must be its own."""
+    if jax.tree.structure(before) != jax.tree.structure(after):
+        raise InvalidInputError(
+            f"A step must return a state like the one it was given, but {jax.tree.structure(before)} "
+            f"became {jax.tree.structure(after)}. Keep no history in the state: the trace has it."
+        )
+
+    def settle(path: Any, old: Any, new: Any) -> Any:
+        leaf, old = f"state{jax.tree_util.keystr(path[1:])}", jnp.asarray(old)
+        if old.shape != new.shape:
+            raise InvalidInputError(
+                f"{leaf} has shape {old.shape} before a step and {new.shape} after it. A state "
+                "that grows fills memory: look for a broadcast or a concatenation in the step."
+            )
+        if old.dtype != new.dtype and not old.weak_type:
+            raise InvalidInputError(
+                f"{leaf} is {old.dtype} before a step and {new.dtype} after it. Start it as {new.dtype}."
+            )
+        is_weak = getattr(old, "weak_type", False)
+        return (
+            old.astype(new.dtype)
+            if is_weak and (old.dtype != new.dtype or not new.weak_type)
+            else old
+        )
+
+    return jax.tree.map_with_path(settle, before, after)
+
+
+def refuse_oversized(needed: int, chains: int) -> None:
+    limit = device_bytes()
+    if needed > limit and chains > 1:
+        raise InvalidInputError(
+            f"Running {chains} chains at once needs {format_bytes(needed)}, and the device has "
+            f"{format_bytes(limit)}. Run a few at a time with chain_batch="
+            f"{max(1, int(0.7 * chains * limit / needed))}."
+        )
+
+
+def device_bytes() -> int:
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits.append(resource.getrlimit(resource.RLIMIT_DATA)[0])
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limit for limit in limits if limit > 0)

@@ -1,0 +1,88 @@
+"""A NumPyro kernel in the JAX driver's terms, with its fields under ArviZ's names."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro.util import nested_attrgetter
+
+from tracestore.errors import InvalidInputError
+from tracestore.predictive.pytrees import as_dict
+from tracestore.samplers._jax_blocks import Kernel
+
+# Stored whenever the state has them: they cost nothing, and diagnostics need them.
+ARVIZ_NAMES = {
+    "diverging": "diverging",
+    "potential_energy": "lp",
+    "energy": "energy",
+    "num_steps": "n_steps",
+    "accept_prob": "acceptance_rate",
+    "adapt_state.step_size": "step_size",
+}
+
+
+class Fields:
+    """What is collected from a state. `trees` has the structure of each, once it is traced."""
+
+    def __init__(self, sampler: Any, extra_fields: Sequence[str]) -> None:
+        self._sampler = sampler
+        prefix = f"~{sampler.sample_field}."
+        asked = dict.fromkeys([*sampler.default_fields, *extra_fields])
+        self._removed = {name.removeprefix(prefix) for name in asked if name.startswith(prefix)}
+        self.extra = [n for n in asked if n != sampler.sample_field and not n.startswith(prefix)]
+        self.trees: dict[str, Any] = {}
+
+    def observe(self, state: Any, constrain: Callable[[Any], Any]) -> tuple[Any, Any]:
+        sampler = self._sampler
+        sites = constrain(nested_attrgetter(sampler.sample_field)(state))
+        if self._removed:
+            sites = {name: value for name, value in sites.items() if name not in self._removed}
+        found = {}
+        for name in dict.fromkeys(
+            [*self.extra, *([] if sampler.is_ensemble_kernel else ARVIZ_NAMES)]
+        ):
+            try:
+                found[name] = nested_attrgetter(name)(getattr(state, "hmc_state", state))
+            except (AttributeError, KeyError):
+                if name in self.extra:
+                    found[name] = _field(state, name)
+        self.trees = jax.tree.map(lambda _: 0, {sampler.sample_field: sites, **found})
+        stats = {ARVIZ_NAMES.get(name, name): value for name, value in found.items()}
+        if "lp" in stats:
+            stats["lp"] = -stats["lp"]
+        if getattr(sampler, "_algo", None) == "NUTS":
+            deepest = jnp.ravel(jnp.asarray(sampler._max_tree_depth))[-1]
+            stats["tree_depth"] = 32 - jax.lax.clz(stats["n_steps"].astype(jnp.int32))
+            stats["reached_max_treedepth"] = stats["tree_depth"] >= deepest
+        return as_dict(sites, sampler.sample_field), as_dict(stats, "")
+
+
+def _field(state: Any, name: str) -> Any:
+    try:
+        return nested_attrgetter(name)(state)
+    except (AttributeError, KeyError):
+        raise InvalidInputError(
+            f"extra_fields has {name!r}, which is not a field of the {type(state).__name__}."
+        ) from None
+
+
+def kernel_for(
+    sampler: Any,
+    fields: Fields,
+    postprocess: Callable[[Any], Any] | None,
+    arguments: tuple[Any, Any] | None,
+    vectorized: int | None,
+) -> Kernel:
+    """Without `arguments`, the model's arguments are the driver's operands."""
+
+    def step(carry: Any, index: Any, operands: Any) -> tuple[Any, Any]:
+        return ((), sampler.sample(carry[1], *(arguments or operands))), None
+
+    def observe(carry: Any, info: Any, operands: Any) -> tuple[Any, Any]:
+        constrain = postprocess or sampler.postprocess_fn(*(arguments or operands))
+        return fields.observe(
+            carry[1], jax.vmap(constrain, axis_size=vectorized) if vectorized else constrain
+        )
+
+    return Kernel(step, observe)

@@ -1,0 +1,294 @@
+"""NumPyro's `MCMC`, with draws that go to a run."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.infer
+import xarray as xr
+from numpyro.util import is_prng_key
+
+from tracestore.api import open as open_tree
+from tracestore.errors import InvalidInputError
+from tracestore.predictive.pytrees import leaf_names
+from tracestore.samplers._identity import digest, library_attrs
+from tracestore.samplers._jax_blocks import Chains, Phase, Program
+from tracestore.samplers._jax_driver import batches, check_counts, seed_of
+from tracestore.samplers._jax_guards import refuse_oversized
+from tracestore.samplers._numpyro_kernel import ARVIZ_NAMES, Fields, kernel_for
+from tracestore.samplers._numpyro_model import outline
+from tracestore.samplers._progress import progress
+from tracestore.store.trace import ZarrTrace
+from tracestore.store.writer import Writer
+
+_REMEDY = "pass the data as the model's arguments, with jit_model_args=True"
+
+
+class MCMC(numpyro.infer.MCMC):
+    """`numpyro.infer.MCMC`, with these arguments added.
+
+    Args:
+        trace: Where the draws go. A run from `post_warmup_state` adds to them.
+        chain_batch: With `chain_method="vectorized"`, run so many chains at a time.
+        save_warmup: Store warm-up draws too.
+    """
+
+    def __init__(
+        self,
+        sampler: Any,
+        *,
+        trace: ZarrTrace,
+        chain_batch: int | None = None,
+        save_warmup: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(sampler, **options)
+        check_counts(trace, chain_batch=(chain_batch, 1), num_chains=(self.num_chains, 1))
+        if chain_batch and (self.chain_method != "vectorized" or sampler.is_ensemble_kernel):
+            raise InvalidInputError(
+                'chain_batch needs independent chains and chain_method="vectorized".'
+            )
+        self.trace, self._chain_batch, self._save_warmup = trace, chain_batch, save_warmup
+        self._identity: dict[str, Any] | None = None
+        self._kernels: dict[int, Any] = {}  # initialised, by the number of chains they move
+        self._calls = self._draws_before = 0  # of the calls that continue one another
+        self._latest: tuple[str, slice] | None = None
+
+    @property
+    def idata(self) -> xr.DataTree:
+        """The lazy tree of the whole run."""
+        return open_tree(self.trace)
+
+    def warmup(
+        self,
+        rng_key: Any,
+        *args: Any,
+        extra_fields: Sequence[str] = (),
+        collect_warmup: bool = False,
+        init_params: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """Adapt, and keep the state for `run`. Both need the same `extra_fields`."""
+        self._warmup_state = None
+        phase = Phase(self.num_warmup, True, collect_warmup or self._save_warmup)
+        self._sample(rng_key, [phase], (args, kwargs), extra_fields, init_params)
+        self._warmup_state = self._last_state
+        self._latest = "warmup_", slice(None)
+
+    def run(
+        self,
+        rng_key: Any,
+        *args: Any,
+        extra_fields: Sequence[str] = (),
+        init_params: Any = None,
+        **kwargs: Any,
+    ) -> xr.DataTree:
+        """Sample, and return the lazy tree of the whole run."""
+        steps = self.num_warmup if self._warmup_state is None else 0
+        phases = [Phase(steps, True, self._save_warmup), Phase(self.num_samples, False)]
+        self._sample(rng_key, phases, (args, kwargs), extra_fields, init_params)
+        start = self._draws_before
+        self._draws_before += self.num_samples // self.thinning
+        self._latest = "", slice(start, self._draws_before)
+        return self.idata
+
+    def _sample(
+        self, key: Any, phases: list[Phase], arguments: Any, extra: Sequence[str], init_params: Any
+    ) -> None:
+        self._args, self._kwargs = arguments
+        if self._warmup_state is None:
+            self._identity, self._kernels, self._calls, self._draws_before = None, {}, 0, 0
+        self._fields = Fields(self.sampler, extra)
+        model = outline(getattr(self.sampler, "model", None), *arguments)
+        slots = self._slots()
+        if self.chain_method == "vectorized" and self.num_chains > 1:
+            refuse_oversized(model.largest_bytes * len(slots[0]), len(slots[0]))
+        # A key that the last state carries is not a seed, and is not known again after a crash.
+        carried = getattr(self._warmup_state, "rng_key", None)
+        notes = {"call": self._calls, "key": None if key is carried else seed_of(key)}
+        started = self._started(slots, key, init_params)
+        program, carry = next(started)
+        continues = self._identity is not None
+        self._identity = self._identity or self._identity_of(program, key, init_params, phases)
+        recording = self.trace._begin(
+            chains=self.num_chains,
+            draws=self._draws_before + self.num_samples // self.thinning,
+            warmup=phases[0].steps // self.thinning if phases[0].is_stored else 0,
+            identity=self._identity,
+            dims=model.dims,
+            attrs=library_attrs("numpyro", random_seed=seed_of(key), tuning_steps=self.num_warmup),
+            **({"resume": True, "overwrite": False} if continues else {}),
+        )
+        model.store_data(recording)
+        total, finals = self.num_chains * sum(phase.steps for phase in phases), []
+        with progress(total, show=self.progress_bar) as advance:
+            for slot in slots:
+                if finals:
+                    program, carry = next(started, (program, carry))
+                with recording.writer(slot) as writer:
+                    carry, done = self._resumed(writer, program, carry, notes, phases)
+                    finals.append(program.run(writer, carry, done, phases, advance, notes)[1])
+        join = jnp.concatenate if isinstance(slots[0], range) else jnp.stack
+        self._last_state = (
+            finals[0] if len(finals) == 1 else jax.tree.map(lambda *x: join(x), *finals)
+        )
+        self._calls += 1
+
+    def _slots(self) -> list[Any]:
+        if self.num_chains == 1 or self.chain_method == "sequential":
+            return list(range(self.num_chains))
+        return batches(self.num_chains, self._chain_batch or self.num_chains)
+
+    def _started(
+        self, slots: list[Any], key: Any, init_params: Any
+    ) -> Iterator[tuple[Program, Any]]:
+        """Each writer's program and first carry, as NumPyro would start its chains."""
+        init_params = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), init_params)
+        if self.num_chains > 1:
+            key = jax.random.split(key, self.num_chains) if is_prng_key(key) else key
+            if any(x.shape[:1] != (self.num_chains,) for x in jax.tree.leaves(init_params)):
+                raise InvalidInputError("init_params needs a leading axis of length num_chains.")
+        given = self._warmup_state
+        if given is not None:
+            given = given._replace(rng_key=key[0] if self.sampler.is_ensemble_kernel else key)
+        programs: dict[int, Program] = {}
+        for slot in slots:
+            own = key, init_params, given
+            if len(slots) > 1:
+                part = slice(slot.start, slot.stop) if isinstance(slot, range) else slot
+                own = jax.tree.map(lambda x, part=part: x[part], own)
+            chains = Chains(len(slot), self._mapper()) if isinstance(slot, range) else Chains()
+            carry = (), self._first_state(chains, *own)
+            if (width := chains.count or 0) not in programs:
+                programs[width] = self._program(chains, carry)
+            yield programs[width], carry
+
+    def _mapper(self) -> Callable[..., Any] | None:
+        method = self.chain_method
+        return method if callable(method) else jax.pmap if method == "parallel" else None
+
+    def _first_state(self, chains: Chains, key: Any, init_params: Any, given: Any) -> Any:
+        width = chains.count or 0
+        if given is not None and width in self._kernels:
+            return given
+        # A vectorised kernel wraps itself in another vmap each time that it is initialised.
+        sampler = copy.copy(self.sampler) if width and not chains.mapper else self.sampler
+        self._kernels[width] = sampler
+
+        def init(own: tuple[Any, Any]) -> Any:
+            return sampler.init(own[0], self.num_warmup, own[1], self._args, self._kwargs)
+
+        state = (chains.mapper(init) if chains.mapper else init)((key, init_params))
+        return state if given is None else given
+
+    def _program(self, chains: Chains, carry: Any) -> Program:
+        arguments = self._args, self._kwargs
+        kernel = kernel_for(
+            *(self._kernels[chains.count or 0], self._fields, self.postprocess_fn),
+            None if self._jit_model_args else arguments,
+            None if chains.mapper else chains.count,
+        )
+        return Program(
+            *(kernel, carry, arguments if self._jit_model_args else (), chains),
+            thinning=self.thinning,
+            memory=self.trace._settings.memory,
+            remedy=_REMEDY,
+        )
+
+    def _identity_of(
+        self, program: Program, key: Any, init_params: Any, phases: list[Phase]
+    ) -> Any:
+        return {
+            "the sampler": "numpyro",
+            **program.identity,
+            "the key": seed_of(key),
+            "init_params": digest(init_params, self._warmup_state),
+            "num_warmup": self.num_warmup,
+            "save_warmup": phases[0].is_stored,
+            "thinning": self.thinning,
+            "num_samples % thinning": self.num_samples % self.thinning,
+            "chain_method": getattr(self.chain_method, "__name__", str(self.chain_method)),
+            "chain_batch": self._chain_batch,
+        }
+
+    def _resumed(
+        self,
+        writer: Writer,
+        program: Program,
+        carry: Any,
+        notes: dict[str, Any],
+        phases: list[Phase],
+    ) -> tuple[Any, int]:
+        saved = writer.state
+        if saved is None or saved["call"] < notes["call"]:
+            return carry, 0
+        if saved["call"] > notes["call"]:  # this call was finished before the crash
+            return program.restored(saved), sum(phase.steps for phase in phases)
+        if saved["key"] != notes["key"]:
+            raise InvalidInputError(
+                f"{self.trace.path}: the key of this call was {saved['key']} and is now "
+                f"{notes['key']}. Restore it, choose another path, or pass overwrite=True."
+            )
+        return program.restored(saved), saved["steps"]
+
+    def get_samples(self, group_by_chain: bool = False, *, lazy: bool = False) -> Any:
+        """The latest call's draws, loaded into NumPy arrays unless `lazy` asks for dask ones."""
+        return self._read("posterior", [self._sample_field], group_by_chain, lazy)[
+            self._sample_field
+        ]
+
+    def get_extra_fields(
+        self, group_by_chain: bool = False, *, lazy: bool = False
+    ) -> dict[str, Any]:
+        """The latest call's extra fields, under NumPyro's names."""
+        fields = self._read("sample_stats", None, group_by_chain, lazy)
+        if "potential_energy" in fields:
+            fields["potential_energy"] = -fields["potential_energy"]
+        return fields
+
+    def _group(self, kind: str) -> xr.Dataset:
+        tree = self.idata if self._latest else xr.DataTree()
+        if self._latest is None or self._latest[0] + "posterior" not in tree.children:
+            raise InvalidInputError(
+                "There are no draws yet. Call run, or warmup(collect_warmup=True)."
+            )
+        name, draws = self._latest[0] + kind, self._latest[1]
+        return tree[name].to_dataset().isel(draw=draws) if name in tree.children else xr.Dataset()
+
+    def _read(
+        self, kind: str, fields: list[str] | None, by_chain: bool, lazy: bool
+    ) -> dict[str, Any]:
+        group = self._group(kind)
+
+        def read(name: str) -> Any:
+            values = group[name].data if lazy else group[name].values
+            return (
+                values if by_chain else values.reshape(np.prod(values.shape[:2]), *values.shape[2:])
+            )
+
+        found = {}
+        for field in self._fields.extra if fields is None else fields:
+            tree = self._fields.trees[field]
+            names = leaf_names(tree if fields else {ARVIZ_NAMES.get(field, field): tree}, field)
+            found[field] = jax.tree.unflatten(jax.tree.structure(tree), map(read, names))
+        return found
+
+    def print_summary(self, prob: float = 0.9, exclude_deterministic: bool = True) -> None:
+        """Print `ts.summary` of the latest call's draws, without loading them."""
+        from tracestore.stats.summary import summary
+
+        posterior, sampled = self._group("posterior"), getattr(self._last_state, self._sample_field)
+        if exclude_deterministic and isinstance(sampled, dict):
+            posterior = posterior[[name for name in posterior.data_vars if name in sampled]]
+        print(summary(posterior, ci_prob=prob, ci_kind="hdi"))
+        if "diverging" in (stats := self._group("sample_stats")):
+            print(f"Number of divergences: {int(stats['diverging'].sum())}")
+
+    def transfer_states_to_host(self) -> None:
+        """Nothing to do: the draws left the device as they were made."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_kernels": {}}

@@ -1,0 +1,76 @@
+"""What a NumPyro model says of itself when it is traced without computing anything."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro import handlers
+from numpyro.infer.initialization import init_to_sample
+
+from tracestore.store.recording import Recording
+
+
+@dataclass(frozen=True)
+class Site:
+    is_observed: bool
+    is_deterministic: bool
+    shape: tuple[int, ...]
+    dims: list[str | None]  # its plates, and those of `infer={"event_dims": ...}`
+    observed: Any  # the data, where the model does not compute it from latent values
+
+
+@dataclass(frozen=True)
+class Outline:
+    sites: dict[str, Site]
+    largest_bytes: int  # of any array that one evaluation makes
+
+    @property
+    def dims(self) -> dict[str, list[str | None]]:
+        return {name: site.dims for name, site in self.sites.items() if any(site.dims)}
+
+    def store_data(self, recording: Recording) -> None:
+        data = {
+            name: site.observed for name, site in self.sites.items() if site.observed is not None
+        }
+        recording.add_group("observed_data", data)
+
+
+def outline(
+    model: Callable[..., Any] | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Outline:
+    sites: dict[str, Site] = {}
+
+    def look(key: Any) -> None:
+        started = handlers.substitute(handlers.seed(model, key), substitute_fn=init_to_sample)
+        for name, site in handlers.trace(started).get_trace(*args, **kwargs).items():
+            if site["type"] in ("sample", "deterministic") and not is_factor(site):
+                value, is_observed = site["value"], site.get("is_observed", False)
+                is_data = is_observed and not isinstance(value, jax.core.Tracer)
+                is_deterministic, shape = site["type"] == "deterministic", np.shape(value)
+                data = value if is_data else None
+                sites[name] = Site(is_observed, is_deterministic, shape, _dims(site, shape), data)
+
+    if model is None:
+        return Outline({}, 0)
+    equations = jax.make_jaxpr(look)(jax.random.key(0)).eqns
+    made = (variable.aval for equation in equations for variable in equation.outvars)
+    sizes = (aval.size * aval.dtype.itemsize for aval in made if hasattr(aval, "dtype"))
+    return Outline(sites, max(sizes, default=0))
+
+
+def is_factor(site: Mapping[str, Any]) -> bool:
+    return bool(site.get("infer", {}).get("is_auxiliary") and site.get("is_observed"))
+
+
+def _dims(site: Mapping[str, Any], shape: tuple[int, ...]) -> list[str | None]:
+    events = site["fn"].event_dim if site["type"] == "sample" else 0
+    dims: list[str | None] = [None] * len(shape)
+    for frame in site.get("cond_indep_stack", ()):
+        axis = len(shape) - events + frame.dim
+        if axis >= 0 and shape[axis] == frame.size:
+            dims[axis] = frame.name
+    if named := site.get("infer", {}).get("event_dims"):
+        dims[-len(named) :] = named
+    return dims[: len(shape)]

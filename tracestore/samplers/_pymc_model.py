@@ -1,0 +1,42 @@
+"""What a run records of a PyMC model: its labels, its data, and digests that a resume matches."""
+
+import re
+from typing import Any
+
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
+from pytensor.compile import SharedVariable
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import ancestors
+
+from tracestore.samplers._identity import digest
+from tracestore.store.recording import Recording
+
+
+def labels_of(model: Any, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`coords` and `dims`, with those of PyMC's `idata_kwargs` on top."""
+    coords, dims = coords_and_dims_for_inferencedata(model)
+    given = overrides or {}
+    return {
+        "coords": coords | dict(given.get("coords") or {}),
+        "dims": dims | dict(given.get("dims") or {}),
+    }
+
+
+def store_data(recording: Recording, model: Any) -> None:
+    recording.add_group("observed_data", find_observations(model))
+    recording.add_group("constant_data", find_constants(model))
+
+
+def model_identity(model: Any) -> dict[str, str]:
+    outputs = [*model.basic_RVs, *model.potentials, *model.deterministics]
+    outputs += [model.rvs_to_values[rv] for rv in model.observed_RVs]
+    structure: list[Any] = [type(model.rvs_to_transforms[rv]).__name__ for rv in model.free_RVs]
+    numbers = []
+    for variable in ancestors(outputs):
+        if variable.owner is not None:
+            structure.append((variable.name, re.sub("0x[0-9a-f]+", "", str(variable.owner.op))))
+        elif isinstance(variable, Constant):
+            numbers.append(variable.data)
+        elif isinstance(variable, SharedVariable):
+            numbers.append(variable.get_value(borrow=True))  # a generator counts by its type
+    return {"the model": digest(structure), "the model's data or constants": digest(numbers)}

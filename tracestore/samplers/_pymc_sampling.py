@@ -1,0 +1,233 @@
+"""What `pm.sample` talks to. Draws are recorded in the parent, so workers touch no storage."""
+
+import inspect
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.backends.ndarray import NDArray
+from pymc.step_methods.arraystep import PopulationArrayStepShared
+from pymc.step_methods.compound import flatten_steps
+from pymc.util import get_default_varnames
+
+from tracestore.api import open as open_tree
+from tracestore.errors import InvalidInputError
+from tracestore.samplers import _pymc_steps as steps
+from tracestore.samplers._identity import digest, library_attrs
+from tracestore.samplers._pymc_model import labels_of, model_identity, store_data
+from tracestore.store import signals
+from tracestore.store.trace import ZarrTrace
+from tracestore.store.writer import Writer
+
+_ARVIZ_NAMES = {
+    "model_logp": "lp",
+    "mean_tree_accept": "acceptance_rate",
+    "depth": "tree_depth",
+    "tree_size": "n_steps",
+}
+_STEP_SETTINGS = ("target_accept", "max_treedepth", "path_length", "tune_interval")
+
+
+class Sampling:
+    """One call of `pm.sample`."""
+
+    def __init__(
+        self,
+        trace: ZarrTrace,
+        *,
+        chains: int,
+        draws: int,
+        tune: int,
+        step: Any,
+        model: Any,
+        vars: Any,
+        test_point: Mapping[str, np.ndarray],
+    ) -> None:
+        call = _arguments_of_sample()
+        options = call["idata_kwargs"] or {}
+        self._trace, self._steps = trace, flatten_steps(step)
+        self.tuning_steps, self.total = tune, tune + draws
+        self.posterior = {"draw": np.broadcast_to(0, draws)}
+        self.rows = _Rows(model, vars, test_point, step, options.get("include_transformed", False))
+        is_population = any(isinstance(each, PopulationArrayStepShared) for each in self._steps)
+        seed = call["random_seed"]
+        if not isinstance(seed, int | np.integer | None):
+            seed = digest([int(each) for each in call["random_seed_list"]])
+        recording = trace._begin(
+            chains=chains,
+            draws=draws,
+            warmup=tune,
+            concurrent=1 if is_population else min(call["cores"], chains),
+            identity={
+                "the sampler": "pymc",
+                **model_identity(model),
+                "random_seed": seed,
+                "tune": tune,
+                "the step methods": list(map(_described, self._steps)),
+                "var_names": self.rows.names,
+            },
+            attrs=library_attrs("pymc", tuning_steps=tune, random_seed=seed),
+            **labels_of(model, options),
+        )
+        store_data(recording, model)
+        self.started = time.perf_counter()
+        with ExitStack() as opened:
+            slots = [range(chains)] if is_population else range(chains)
+            writers = [opened.enter_context(recording.writer(slot)) for slot in slots]
+            self._opened = opened.pop_all()
+        # A population moves as one, so one writer commits all its chains together.
+        self._teams = [_Team(self, writer, chains if is_population else None) for writer in writers]
+        self.straces = [_Chain(self._teams[0 if is_population else i], i) for i in range(chains)]
+        # PyMC passes on an interrupt of a population, so that one is replayed to its end.
+        self.is_complete = not is_population and all(t.stored >= self.total for t in self._teams)
+        schedule = steps.Schedule(
+            call["rngs"][0].bit_generator.seed_seq.spawn_key,
+            self.total,
+            # Members in different processes could not agree on a moment.
+            0 if is_population else recording.settings.commit_every / 4,
+            [state for team in self._teams for state in team.saved],
+        )
+        steps.attach(self._steps, schedule)
+
+    def finish(self) -> None:
+        steps.detach(self._steps)
+        with self._opened:
+            for team in self._teams:
+                team.close()
+
+    split_warmup_groups = finish
+
+    @property
+    def _sampling_state(self) -> dict[str, np.ndarray]:
+        return {"draw_idx": np.array([len(chain) for chain in self.straces])}
+
+    def to_inferencedata(self, save_warmup: bool = False) -> xr.DataTree:
+        tree = open_tree(self._trace)
+        if "posterior" not in tree.children:
+            raise InvalidInputError(f"{self._trace.path}: sampling ended before its first draw.")
+        hidden = [name for name in tree.children if name.startswith("warmup_")]
+        return tree if save_warmup else tree.drop_nodes(hidden)
+
+
+def _arguments_of_sample() -> dict[str, Any]:
+    """`pm.sample` tells a trace neither its seed nor its cores, so they are read from its frame."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not inspect.unwrap(pm.sample).__code__:
+        frame = frame.f_back
+    if frame is None:
+        raise InvalidInputError("init_trace is for pm.sample. Use pm.sample(trace=trace).")
+    names = ("random_seed", "random_seed_list", "rngs", "cores", "idata_kwargs")
+    return {name: frame.f_locals[name] for name in names}
+
+
+def _described(step: Any) -> str:
+    settings = [f"{name}={getattr(step, name)}" for name in _STEP_SETTINGS if hasattr(step, name)]
+    return f"{type(step).__name__}({', '.join([*(each.name for each in step.vars), *settings])})"
+
+
+class _Rows:
+    """From an unconstrained point and each step's stats to what ArviZ would be given."""
+
+    def __init__(
+        self, model: Any, variables: Any, point: Any, step: Any, transformed: bool
+    ) -> None:
+        stock = NDArray(model=model, vars=variables, test_point=point)  # PyMC's own function
+        self._function, self._inputs = stock.fn, [each.name for each in model.value_vars]
+        self.names = list(get_default_varnames(stock.varnames, include_transformed=transformed))
+        self._outputs = [(name, stock.varnames.index(name)) for name in self.names]
+        self._stats: dict[str, list[tuple[int, Any]]] = {}
+        for position, dtypes in enumerate(step.stats_dtypes):
+            for name, dtype in dtypes.items():
+                if name not in ("tune", "in_warmup") and np.dtype(dtype).kind in "biuf":
+                    self._stats.setdefault(name, []).append((position, np.dtype(dtype).type))
+
+    def values(self, point: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Arrays that the next call overwrites."""
+        outputs = self._function(*[point[name] for name in self._inputs])
+        return {name: outputs[position] for name, position in self._outputs}
+
+    def stats(self, stats: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        row = {}
+        for name, owners in self._stats.items():
+            found = [cast(stats[position].get(name, 0)) for position, cast in owners]
+            row[_ARVIZ_NAMES.get(name, name)] = found[0] if len(found) == 1 else np.array(found)
+        return row
+
+
+class _Team:
+    """The chains of one writer: a single one, or a whole population."""
+
+    def __init__(self, sampling: Sampling, writer: Writer, members: int | None) -> None:
+        self.sampling, self.writer, self._members = sampling, writer, members
+        state = writer.state or {"chains": [None] * (members or 1), "seconds": 0.0}
+        self.saved, self._earlier_seconds = state["chains"], state["seconds"]
+        self.stored = self._at_start = writer.n_draws + writer.n_warmup
+        self._pending: list[tuple[Any, Any, Any]] = []
+
+    @property
+    def _seconds(self) -> float:
+        return self._earlier_seconds + time.perf_counter() - self.sampling.started
+
+    def add(self, point: Mapping[str, np.ndarray], stats: Sequence[Any], warmup: bool) -> None:
+        rows, state = self.sampling.rows, None
+        if found := [each.pop(steps.STATE) for each in stats if steps.STATE in each]:
+            copied = {name: np.array(value) for name, value in point.items()}
+            state = {"draws": self.stored + 1, "point": copied, "steps": found}
+        values, stat_values, states = rows.values(point), rows.stats(stats), [state]
+        if self._members:
+            values = {name: np.array(value) for name, value in values.items()}
+            self._pending.append((values, stat_values, state))
+            if len(self._pending) < self._members:
+                return
+            everyone, their_stats, states = map(list, zip(*self._pending, strict=True))
+            values, stat_values, self._pending = _stacked(everyone), _stacked(their_stats), []
+        if state is None:
+            self.writer.append(values, stat_values, warmup)
+        else:
+            with signals.uninterrupted():
+                self.writer.append(values, stat_values, warmup)
+                self.writer._mark({"chains": states, "seconds": self._seconds})
+        self.stored += 1
+        if self.stored == self.sampling.total:
+            self.close()  # its buffers make room for the next chain
+
+    def close(self) -> None:
+        if self.stored > self._at_start:
+            self.writer._annotate({"sampling_time": self._seconds})
+        self.writer.close()
+
+
+def _stacked(rows: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+class _Chain:
+    """What PyMC records into, and what a `callback` is given as its `trace`."""
+
+    def __init__(self, team: _Team, chain: int) -> None:
+        self._team, self.chain = team, chain
+        self.varnames = team.sampling.rows.names
+        self._to_skip = team.stored
+
+    def __len__(self) -> int:
+        return self._team.stored
+
+    def record(self, point: Any, stats: Sequence[Any], *, in_warmup: bool) -> None:
+        if self._team.sampling.is_complete:
+            raise KeyboardInterrupt  # the one way to make `pm.sample` return early
+        if self._to_skip:
+            self._to_skip -= 1
+        else:
+            self._team.add(point, stats, in_warmup)
+
+    def close(self) -> None:
+        # After an error `pm.sample` closes this chain alone, and never calls again.
+        if isinstance(sys.exception(), Exception | SystemExit | GeneratorExit):
+            self._team.sampling.finish()
+        else:
+            self._team.close()

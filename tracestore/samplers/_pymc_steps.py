@@ -1,0 +1,147 @@
+"""Checkpoints of PyMC's step methods, which may be running in other processes.
+
+A step sends its state out among its stats. On resume it answers the first calls with the saved
+point, since `pm.sample` always counts from zero, and takes up the saved state after the last.
+"""
+
+import dataclasses
+import time
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+from pymc.step_methods.state import DataClassState
+from pymc.util import RandomGeneratorState
+
+from tracestore.errors import InvalidInputError
+from tracestore.store.values import pack
+
+STATE = "_tracestore_state"
+_CLASS = "state class"
+
+
+@dataclass
+class Schedule:
+    """Shared by the steps of one chain in one process, so that all save at the same draw."""
+
+    first_key: tuple[int, ...]  # the spawn key of chain 0's generator
+    total: int
+    interval: float
+    saved: list[Any]  # each chain's checkpoint, or None
+    saved_at: float = 0.0
+    is_due: bool = False
+    last: dict[int, int] = field(default_factory=dict)  # by chain, the call that was last judged
+
+    def wants_state(self, chain: int, calls: int) -> bool:
+        if self.last.get(chain) != calls:
+            self.last[chain], now = calls, time.monotonic()
+            self.is_due = calls == self.total or now - self.saved_at >= self.interval
+            self.saved_at = now if self.is_due else self.saved_at
+        return self.is_due
+
+
+def attach(steps: list[Any], schedule: Schedule) -> None:
+    detach(steps)
+    for position, step in enumerate(steps):
+        step.__class__ = _checkpointed(type(step))
+        step._tracestore = _Cursor(schedule, position)
+
+
+def detach(steps: list[Any]) -> None:
+    for step in steps:
+        if vars(step).pop("_tracestore", None):
+            step.__class__ = type(step).__base__
+
+
+@dataclass
+class _Cursor:
+    schedule: Schedule
+    position: int
+    chain: int = 0
+    calls: int = 0
+
+
+@cache
+def _checkpointed(base: Any) -> type:
+    def setup_chain(self: Any, rng: np.random.Generator, tune: int, draws: int) -> None:
+        schedule = self._tracestore.schedule
+        key = rng.bit_generator.seed_seq.spawn_key  # type: ignore[attr-defined]
+        chain = key[len(schedule.first_key) - 1] - schedule.first_key[-1]
+        self._tracestore = _Cursor(schedule, self._tracestore.position, chain)
+        base.setup_chain(self, rng, tune, draws)
+
+    def step(self: Any, point: dict[str, np.ndarray]) -> tuple[Any, list[dict[str, Any]]]:
+        cursor = self._tracestore
+        cursor.calls += 1
+        saved = cursor.schedule.saved[cursor.chain]
+        if saved is not None and cursor.calls <= saved["draws"]:
+            own = saved["steps"][cursor.position]
+            if cursor.calls == saved["draws"]:
+                _restore(self, own)
+            return {name: saved["point"][name] for name in point}, list(map(dict, own["stats"]))
+        point, stats = base.step(self, point)
+        if cursor.schedule.wants_state(cursor.chain, cursor.calls):
+            state = _snapshot(self, stats)
+            stats = stats or [{}]
+            stats[0][STATE] = state
+        return point, stats
+
+    namespace = {"setup_chain": setup_chain, "step": step, "__module__": __name__}
+    return type(base)(base.__name__, (base,), namespace)
+
+
+def _snapshot(step: Any, stats: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "state": _to_plain(step.sampling_state),
+        # Counters that PyMC's own state leaves out, such as that of divergences.
+        "counters": _numbers(vars(step)),
+        "stats": list(map(_numbers, stats)),  # what a progress bar shows meanwhile
+    }
+
+
+def _numbers(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, int | float | np.number | np.bool_)
+        or (isinstance(value, np.ndarray) and value.ndim == 0)
+    }
+
+
+def _restore(step: Any, saved: dict[str, Any]) -> None:
+    vars(step).update(saved["counters"])
+    step.sampling_state = _from_plain(saved["state"], step.sampling_state)
+
+
+def _to_plain(state: Any) -> dict[str, Any]:
+    plain = {_CLASS: type(state).__name__}
+    for entry in dataclasses.fields(state):
+        value = getattr(state, entry.name)
+        if isinstance(value, DataClassState | RandomGeneratorState):
+            value = _to_plain(value)
+        if not entry.metadata.get("frozen") and _is_storable(value):
+            plain[entry.name] = value
+    return plain
+
+
+def _is_storable(value: Any) -> bool:
+    try:
+        pack(value[:1] if isinstance(value, list) else value, [])
+    except InvalidInputError:
+        return False
+    return True
+
+
+def _from_plain(plain: Any, fresh: Any) -> Any:
+    """`fresh` supplies the frozen fields, which are settings rather than state."""
+    if not isinstance(plain, dict) or _CLASS not in plain:
+        return plain
+    fields = {
+        name: _from_plain(value, getattr(fresh, name, None))
+        for name, value in plain.items()
+        if name != _CLASS
+    }
+    if fresh is not None:
+        return dataclasses.replace(fresh, **fields)
+    return {cls.__name__: cls for cls in DataClassState.__subclasses__()}[plain[_CLASS]](**fields)

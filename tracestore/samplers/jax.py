@@ -1,0 +1,81 @@
+"""Any JAX kernel: `step(key, state) -> (state, info)`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import xarray as xr
+
+from tracestore.predictive.pytrees import as_dict
+from tracestore.samplers._jax_blocks import Kernel
+from tracestore.samplers._jax_driver import Job
+from tracestore.store.trace import ZarrTrace
+
+__all__ = ["sample"]
+
+
+def sample(
+    step: Callable[..., tuple[Any, Any]],
+    state: Any,
+    key: Any,
+    *,
+    draws: int,
+    trace: ZarrTrace,
+    position: Callable[[Any], Any] | None = None,
+    stats: Callable[[Any, Any], Any] | None = None,
+    args: Sequence[Any] = (),
+    warmup: int = 0,
+    save_warmup: bool = False,
+    thinning: int = 1,
+    chains: int | None = None,
+    chain: int | None = None,
+    chain_batch: int | None = None,
+    progress_bar: bool = True,
+) -> xr.DataTree:
+    """Run a kernel in compiled blocks, and return the lazy tree of `ts.open`.
+
+    Args:
+        step: `step(key, state, *args) -> (state, info)` for one chain. Step `i` gets
+            `fold_in(key, i)`.
+        state: The first state. With several chains, every array has a leading chain axis.
+        key: A JAX key or an integer. Several chains get `split(key, chains)`.
+        draws: Draws to keep for each chain, after thinning.
+        position: What to store of a state. The default is all of it.
+        stats: `stats(state, info)` gives the sample stats. The default is all of an `info` that is
+            a dict, and the scalars of any other.
+        args: Arrays for `step`. Unlike those in a closure, new ones do not recompile it.
+        warmup: Steps before the first that counts, stored only with `save_warmup`.
+        thinning: Keep one step in so many.
+        chains: Chains to run under `vmap`. The default is the trace's.
+        chain: Run only this one of the chains, from a `state` without a chain axis.
+        chain_batch: Run so many chains at a time. It can change rounding.
+    """
+
+    def advance(carry: Any, index: Any, operands: Any) -> tuple[Any, Any]:
+        key, state = carry
+        state, info = step(jax.random.fold_in(key, index), state, *operands)
+        return (key, state), info
+
+    def observe(carry: Any, info: Any, _: Any) -> tuple[Any, Any]:
+        values = position(carry[1]) if position else carry[1]
+        return as_dict(values, "x"), as_dict((stats or _usual_stats)(carry[1], info), "info")
+
+    job = Job(
+        trace=trace,
+        draws=draws,
+        warmup=warmup,
+        save_warmup=save_warmup,
+        thinning=thinning,
+        chains=chains,
+        chain=chain,
+        chain_batch=chain_batch,
+        progress_bar=progress_bar,
+    )
+    return job.run("jax", Kernel(advance, observe), lambda *carry: carry, state, key, tuple(args))
+
+
+def _usual_stats(state: Any, info: Any) -> Any:
+    if isinstance(info, Mapping):
+        return info
+    return jax.tree.map(lambda leaf: None if jnp.ndim(leaf) else leaf, info)

@@ -1,0 +1,62 @@
+"""What people give as a path: a local one, or the URL of object storage."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from tracestore.errors import InvalidInputError
+
+type PathLike = str | os.PathLike[str]
+type Options = Mapping[str, Any] | None
+
+_SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss")
+
+
+class Remote(str):
+    """A URL that carries its storage options, which no text made from it shows."""
+
+    options: dict[str, Any]
+
+
+type Location = Path | Remote
+
+
+def location(path: PathLike, storage_options: Options = None) -> Location:
+    """A URL, or an absolute path, so that a later `chdir` changes nothing."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InvalidInputError(f"{path!r} is not a path. Give a string or a pathlib.Path.")
+    text = os.fspath(path)
+    if "://" in text:
+        url = urlsplit(text)
+        if url.scheme != "file":
+            return _remote(text, storage_options)
+        text = unquote(url.path)
+    if storage_options:
+        raise InvalidInputError(f"{text} is local, so it takes no storage_options.")
+    return Path(text).expanduser().absolute()
+
+
+def _remote(text: str, storage_options: Options) -> Remote:
+    url = urlsplit(text)
+    if url.scheme not in _SCHEMES:
+        raise InvalidInputError(
+            f"{url.scheme}:// storage is not supported. Use a folder, s3://, gs:// or az://."
+        )
+    has_user = "@" in text and not (url.scheme.startswith("abfs") and ":" not in url.netloc)
+    if (has_user and ("@" in url.netloc or ":" in url.netloc)) or url.query or url.fragment:
+        raise InvalidInputError(
+            f"This {url.scheme}:// URL holds credentials or a query, which would show in messages. "
+            "Pass them in storage_options or the environment."
+        )
+    remote = Remote(text.rstrip("/"))
+    remote.options = dict(storage_options or getattr(text, "options", {}))
+    return remote
+
+
+def local_path(path: PathLike) -> Path:
+    found = location(path)
+    if isinstance(found, Remote):
+        raise InvalidInputError(f"{found} is in object storage, and a local path is needed here.")
+    return found

@@ -1,0 +1,1 @@
+"""Runs in object storage, through obstore."""

@@ -1,0 +1,183 @@
+"""Reading a run or an archive from a bucket."""
+
+import io
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from tracestore.store.locks import LOCKS
+from tracestore.store.names import PRIVATE
+from tracestore.store.paths import Remote, location
+from tracestore.store.remote.client import CONFLICTS, Client
+from tracestore.store.sources import Ranges, ReplacedError, Source, ZipSource
+from tracestore.store.workers import requests
+
+_LARGEST_REQUEST = 8 * 2**20
+_LARGEST_GAP = 2**18  # bytes that are cheaper to fetch and drop than to ask around
+
+
+class BucketSource(Source):
+    path: Remote
+
+    def __init__(self, path: Remote) -> None:
+        super().__init__(path)
+        self.client = Client(path)
+
+    def open(self, key: str) -> IO[bytes]:
+        return io.BufferedReader(_ObjectFile(_ObjectRanges(self.client, key)), 2**16)
+
+    @contextmanager
+    def ranges(self, key: str) -> Iterator[Ranges]:
+        yield _ObjectRanges(self.client, key)
+
+    def read(self, key: str, limit: int | None = None) -> bytes | None:
+        def get(store: Any, path: str) -> bytes:
+            reply = store.get(path)
+            self._check_size(key, reply.meta["size"], limit)
+            return bytes(reply.bytes())
+
+        try:
+            return self.client.call(get, key)
+        except FileNotFoundError:
+            return None
+
+    def head(self, key: str) -> dict[str, Any] | None:
+        try:
+            return self.client.call(lambda store, path: store.head(path), key)
+        except FileNotFoundError:
+            return None
+
+    def exists(self, key: str) -> bool:
+        return self.head(key) is not None
+
+    def listing(self, folder: str) -> tuple[list[str], list[dict[str, Any]]]:
+        """The names of a folder's folders, and the metadata of its objects."""
+        found = self.client.call(lambda store, path: store.list_with_delimiter(path), folder)
+        return list(map(_name, found["common_prefixes"])), found["objects"]
+
+    def names(self, folder: str) -> list[str]:
+        folders, objects = self.listing(folder)
+        return sorted({*folders, *(_name(meta["path"]) for meta in objects)})
+
+    def sizes(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        for meta in self.client.call(lambda store, path: store.list(path).collect(), folder):
+            yield meta["path"].removeprefix(self.client.prefix).lstrip("/"), meta["size"]
+
+    def live_claims(self) -> set[str]:
+        oldest = time.time() - self.client.lease_seconds - 1
+        return {
+            _name(meta["path"])
+            for meta in self.listing(LOCKS)[1]
+            if meta["size"] and meta["last_modified"].timestamp() > oldest
+        }
+
+    def each[T](self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        return requests.map(function, items)
+
+
+class BucketZipSource(ZipSource):
+    path: Remote
+
+    def _container(self) -> IO[bytes]:
+        return BucketSource(self.path).open("")
+
+
+def find_in_bucket(top: Remote) -> Iterator[Remote]:
+    folders, objects = BucketSource(top).listing("")
+    if PRIVATE in folders:
+        yield top
+        return
+    for name in sorted([*folders, *(_name(meta["path"]) for meta in objects)]):
+        child = location(f"{top}/{name}", top.options)
+        assert isinstance(child, Remote)
+        if name in folders:
+            yield from find_in_bucket(child)
+        elif name.lower().endswith(".zip"):
+            yield child
+
+
+def _name(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
+
+
+class _ObjectRanges(Ranges):
+    """Every request after the first names the version, so parts of two are never mixed."""
+
+    def __init__(self, client: Client, key: str) -> None:
+        self._client, self._key = client, key
+        self._version: dict[str, Any] = {}
+        self._expected: list[tuple[int, int]] = []
+        self._start, self._held = 0, b""
+
+    def _get(self, span: Any) -> tuple[int, bytes]:
+        def get(store: Any, path: str) -> tuple[int, bytes]:
+            reply = store.get(path, options={"range": span, **self._version})
+            meta = reply.meta
+            data = bytes(reply.bytes())
+            self._version = {"if_match": meta["e_tag"]}
+            return meta["size"], data
+
+        try:
+            return self._client.call(get, self._key)
+        except CONFLICTS:
+            raise ReplacedError from None
+
+    def size(self) -> int:
+        meta = self._client.call(lambda store, path: store.head(path), self._key)
+        self._version = {"if_match": meta["e_tag"]}
+        return meta["size"]
+
+    def tail(self, length: int) -> tuple[int, bytes]:
+        if self._client.url.startswith(("s3", "gs")):
+            try:
+                return self._get({"suffix": length})
+            except FileNotFoundError:
+                raise
+            except OSError:  # an empty object has no range to give
+                if self.size():
+                    raise
+                return 0, b""
+        size = self.size()  # Azure takes no suffix ranges
+        return self._get((max(0, size - length), size)) if size else (0, b"")
+
+    def expect(self, spans: Iterable[tuple[int, int]]) -> None:
+        self._expected = sorted(spans)
+
+    def read(self, offset: int, length: int) -> bytes:
+        if not self._start <= offset <= offset + length <= self._start + len(self._held):
+            end = offset + length
+            for start, size in self._expected:
+                if start > end + _LARGEST_GAP or start + size - offset > _LARGEST_REQUEST:
+                    break
+                end = max(end, start + size)
+            self._start, self._held = offset, self._get((offset, end))[1]
+        return self._held[offset - self._start : offset - self._start + length]
+
+
+class _ObjectFile(io.RawIOBase):
+    def __init__(self, ranges: _ObjectRanges) -> None:
+        self._ranges = ranges
+        self._size, self._position = ranges.size(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readall(self) -> bytes:
+        buffer = bytearray(max(0, self._size - self._position))
+        self.readinto(buffer)
+        return bytes(buffer)
+
+    def readinto(self, buffer: Any) -> int:
+        length = max(0, min(len(buffer), self._size - self._position))
+        if length:
+            buffer[:length] = self._ranges.read(self._position, length)
+        self._position += length
+        return length
