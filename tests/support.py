@@ -69,3 +69,19 @@ def peak_allocation(function, *args, **kwargs):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+@contextmanager
+def bytes_read():
+    """A list that gains the length of every read from a stored shard."""
+    from tracestore.store.sources import Ranges
+
+    seen, read = [], Ranges.read
+
+    def counting(self, offset, length):
+        seen.append(length)
+        return read(self, offset, length)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Ranges, "read", counting)
+        yield seen

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from tracestore.api import open as open
     from tracestore.api import save as save
     from tracestore.formats.archive import archive as archive
-    from tracestore.formats.archive import restore as restore
     from tracestore.formats.convert import convert as convert
     from tracestore.formats.export import export as export
+    from tracestore.formats.restore import restore as restore
     from tracestore.predictive.functions import predict as predict
     from tracestore.predictive.resampling import resample as resample
     from tracestore.stats.convergence import ess as ess
@@ -41,7 +41,7 @@ _EXPORTS = {
     "verify": "store.verification",
     "repair": "store.repair",
     "archive": "formats.archive",
-    "restore": "formats.archive",
+    "restore": "formats.restore",
     "convert": "formats.convert",
     "export": "formats.export",
 }

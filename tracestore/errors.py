@@ -36,6 +36,10 @@ class WriteError(TraceError, OSError):
     """Storage refused a write. Committed draws are intact."""
 
 
+class SamplerError(TraceError, RuntimeError):
+    """A sampler's own process failed. Committed draws are intact."""
+
+
 class MissingExtraError(TraceError, ImportError):
     """An optional library is not installed."""
 

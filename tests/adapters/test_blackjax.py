@@ -62,7 +62,10 @@ def test_window_adaptation_gives_blackjaxs_draws_when_resumed(tmp_path, diagonal
     (state, tuned), _ = blackjax.window_adaptation(blackjax.nuts, logdensity, **options).run(
         warm_key, START, 120
     )
-    states, infos = stock(key, blackjax.nuts(logdensity, **tuned), 40, initial_state=state)
+    # As arguments, not constants: XLA would fold those, and round the last bit otherwise.
+    states, infos = jax.jit(
+        lambda tuned: stock(key, blackjax.nuts(logdensity, **tuned), 40, initial_state=state)
+    )(tuned)
     assert_array_equal(tree.sample_stats["step_size"][0, 0], tuned["step_size"])
     assert_array_equal(tree.posterior["a"][0], states.position["a"])
     assert_array_equal(tree.sample_stats["n_steps"][0], infos.num_integration_steps)

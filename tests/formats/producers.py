@@ -70,8 +70,9 @@ def nutpie(folder):
     running = nutpie.sample(
         compiled, draws=1_000_000, zarr_store=store("killed.zarr"), blocking=False, **options
     )
-    while not all((folder / f"killed.zarr/posterior/theta/c/{c}/8").exists() for c in (0, 1)):
-        assert not running.is_finished
+    while running and not all(
+        (folder / f"killed.zarr/posterior/theta/c/{c}/8").exists() for c in (0, 1)
+    ):
         time.sleep(0.001)
     die()
 

@@ -1,4 +1,4 @@
-"""Every public statistic and plot of the installed ArviZ, on a lazy tree and on the same in memory."""
+"""Every public statistic and plot of ArviZ, on a lazy tree and on the same in memory."""
 
 import dataclasses
 import inspect
@@ -40,12 +40,12 @@ def shifted(tree):
 
 # By function: the keywords of each call after the tree, or a call of its own.
 CALLS = {
-    **{name: [{}] for name in ("bfmi", "ecdf", "eti", "iqr", "kde", "mad", "mean", "median")},
+    **{name: [{}] for name in ("bfmi", "eti", "iqr", "kde", "mad", "mean", "median")},
     **{name: [{}] for name in ("mode", "qds", "std", "var", "plot_energy")},
     **{f"plot_{name}": [B] for name in ("autocorr", "dgof", "dgof_dist", "ess", "ess_evolution")},
     **{f"plot_{name}": [B] for name in ("forest", "mcse", "pair", "parallel", "prior_posterior")},
     **{f"plot_{name}": [B] for name in ("rank", "rank_dist", "ridge", "trace", "trace_dist")},
-    **{f"plot_{name}": [Y] for name in ("loo_interval", "loo_pit", "ppc_censored", "ppc_dist")},
+    **{f"plot_{name}": [Y] for name in ("loo_pit", "ppc_censored", "ppc_dist")},
     **{f"plot_ppc_{name}": [Y] for name in ("dist_pit", "interval", "pit", "tstat")},
     "add_bands": [lambda t: az.add_bands(az.plot_dist(t, **SIGMA), values=[(0, 1)])],
     "add_lines": [
@@ -57,6 +57,7 @@ CALLS = {
     "combine_plots": [SIGMA | {"plots": [(az.plot_dist, {}), (az.plot_autocorr, {})]}],
     "compare": [comparison, lambda t: az.compare({"a": t, "b": t}, var_name="y")],
     "diagnose": [{"return_diagnostics": True}],
+    "ecdf": [lambda t: az.ecdf(t.posterior.dataset)],
     "ess": [{}, {"method": "local", "prob": (0.1, 0.4)}, {"sample_dims": "draw", **B}],
     "extract": [{}, {"num_samples": 10, "random_seed": 0}],
     "generate_survival_curves": [Y],
@@ -99,6 +100,7 @@ CALLS = {
     "plot_ecdf_pit": [{}],
     "plot_khat": [lambda t: az.plot_khat(az.loo(t, **ONE))],
     "plot_lm": [{"x": "x", "y": "y"}],
+    "plot_loo_interval": [{}],
     "plot_loo_pava": [Z],
     "plot_pair_focus": [B | {"focus_var": "sigma"}],
     "plot_ppc_pava": [Z],
@@ -185,6 +187,8 @@ def test_the_sweep_misses_nothing():
 def test_lazy_equals_in_memory(name, call, trees, monkeypatch):
     lazy, in_memory = trees
     run = call if callable(call) else lambda tree: getattr(az, name)(tree, **call)
+    generator = np.random.default_rng  # some plots pick draws at random, and take no seed
+    monkeypatch.setattr(np.random, "default_rng", lambda seed=None: generator(seed or 0))
     az.rcParams["stats.module"] = "base"
     expected = run(in_memory)
 

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from tracestore.errors import InvalidInputError, TraceWarning
 from tracestore.formats import text
@@ -46,8 +44,8 @@ class StanCsv:
         self._line = 0
         comments, header = self._read_header()
         self.settings = _parse_settings(comments)
-        self.names = text.column_names(header, self._at(self._line))
-        self._columns = stan_columns(self.names, self._at(self._line))
+        self.names = text.column_names(header, self.here)
+        self._columns = stan_columns(self.names, self.here)
         self.method = self._setting("method") or ("sample" if self._setting("warmup") else "")
         self.n_warmup, self.n_draws = self._announced()
         self._max_depth = self._count("max_depth", "max_treedepth")
@@ -82,7 +80,7 @@ class StanCsv:
             if adaptation_ended:
                 if done > warmup:
                     raise InvalidInputError(
-                        f"{self._at(self._line)}: adaptation ends after {done} rows, but the "
+                        f"{self.here}: adaptation ends after {done} rows, but the "
                         f"header announces {warmup} of warm-up. Restore the file's own header, "
                         "and keep each chain in a file of its own."
                     )
@@ -119,23 +117,15 @@ class StanCsv:
             if is_whole
             else "is torn, as when a run is killed, and is left out"
         )
-        warnings.warn(f"{self._at(self._line)}: the last row {fault}.", TraceWarning, stacklevel=2)
+        warnings.warn(f"{self.here}: the last row {fault}.", TraceWarning, stacklevel=2)
         return is_whole
 
     def _parse(self, rows: dict[int, str]) -> np.ndarray:
-        width, lines = len(self.names), list(rows)
-        if not rows:
-            return np.empty((0, width))
-        cells = pc.split_pattern(pa.array(rows.values(), pa.string()), ",", max_splits=width)
-        for row in np.flatnonzero(pc.list_value_length(cells).to_numpy() != width)[:1]:
-            raise text.ragged_row(self._at(lines[row]), rows[lines[row]].count(",") + 1, width)
-        return text.to_floats(
-            cells.flatten(),
-            lambda cell: f"{self._at(lines[cell // width])}, column {self.names[cell % width]!r}",
-        ).reshape(len(rows), width)
+        return text.parse_rows(rows, self.names, self.name)
 
     def _read_header(self) -> tuple[list[str], str]:
-        comments, size = [], 0
+        comments: list[str] = []
+        size = 0
         for batch in self._batches:
             for number, line in enumerate(batch):
                 self._line += 1
@@ -143,10 +133,10 @@ class StanCsv:
                     self._batches = itertools.chain([batch[number + 1 :]], self._batches)
                     return comments, line
                 size += len(line)
-                check_limit(self._at(self._line), "the header's size", size, MAX_HEADER_CHARACTERS)
+                check_limit(self.here, "the header's size", size, MAX_HEADER_CHARACTERS)
                 comments.append(line)
         raise InvalidInputError(
-            f"{self._at(self._line)}: the file ends with no column names and no draws. "
+            f"{self.here}: the file ends with no column names and no draws. "
             "Stan may have failed before it began; see its output."
         )
 
@@ -174,8 +164,9 @@ class StanCsv:
             )
         return None if value is None else int(value)
 
-    def _at(self, line: int) -> str:
-        return f"{self.name}, line {max(line, 1)}"
+    @property
+    def here(self) -> str:
+        return f"{self.name}, line {max(self._line, 1)}"
 
 
 def _parse_settings(comments: list[str]) -> dict[str, str]:

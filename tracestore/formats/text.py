@@ -84,7 +84,21 @@ def column_names(line: str, where: str, delimiter: str = ",") -> list[str]:
         raise InvalidInputError(f"{where}: these are not column names ({error}).") from error
 
 
-def ragged_row(where: str, found: int, expected: int) -> InvalidInputError:
+def parse_rows(rows: dict[int, str], names: list[str], file: object) -> np.ndarray:
+    """A table of numbers from lines by their number."""
+    width, lines = len(names), list(rows)
+    if not rows:
+        return np.empty((0, width))
+    cells = pc.split_pattern(pa.array(rows.values(), pa.string()), ",", max_splits=width)
+    for row in np.flatnonzero(pc.list_value_length(cells).to_numpy() != width)[:1]:
+        raise _ragged_row(f"{file}, line {lines[row]}", rows[lines[row]].count(",") + 1, width)
+    return _to_floats(
+        cells.flatten(),
+        lambda cell: f"{file}, line {lines[cell // width]}, column {names[cell % width]!r}",
+    ).reshape(len(rows), width)
+
+
+def _ragged_row(where: str, found: int, expected: int) -> InvalidInputError:
     cause = "Decimal commas would do that: use points, or" if found > expected else "Please"
     return InvalidInputError(
         f"{where}: the row is ragged, with {found} values for {expected} columns. "
@@ -92,7 +106,7 @@ def ragged_row(where: str, found: int, expected: int) -> InvalidInputError:
     )
 
 
-def to_floats(cells: pa.Array, locate: Callable[[int], str]) -> np.ndarray:
+def _to_floats(cells: pa.Array, locate: Callable[[int], str]) -> np.ndarray:
     """Correctly rounded numbers. `locate` says where the cell at a position came from."""
     try:
         return cells.cast(pa.float64()).to_numpy()
@@ -124,3 +138,17 @@ def _first_non_number(cells: pa.Array) -> int:
         except pa.ArrowInvalid:
             high = middle
     return low
+
+
+def is_number(cell: str) -> bool:
+    return re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", cell) is not None
+
+
+def spreadsheet_safe(cell: object) -> str:
+    """A label that a spreadsheet shows as text, and never runs as a formula."""
+    label = str(cell)
+    return (
+        f"'{label}"
+        if label.lstrip().startswith(("=", "+", "-", "@")) or label.startswith(("\t", "\r"))
+        else label
+    )

@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from tracestore.errors import InvalidInputError
+from tracestore.formats.emcee_hdf5 import blob_fields
 
 type Columns = dict[str, int | list[int]]
 type ParameterNames = Sequence[str] | Mapping[str, int | Sequence[int]]
@@ -89,14 +90,3 @@ class Layout:
         if blobs is not None:
             values.update(blob_fields(blobs))
         return values
-
-
-def blob_fields(blobs: np.ndarray, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
-    """A view of each field under its variable's name. Text is seen as its character codes."""
-    if blobs.dtype.names:
-        for field in blobs.dtype.names:
-            yield from blob_fields(blobs[field], f"{name}.{field}" if name else field)
-    elif code := {"S": np.uint8, "U": np.uint32}.get(blobs.dtype.kind):
-        yield name or "blobs", blobs[..., None].view(code)
-    else:
-        yield name or "blobs", blobs

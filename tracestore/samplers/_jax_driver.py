@@ -13,19 +13,11 @@ import xarray as xr
 from tracestore.api import open as open_tree
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.compiled import without_keys
+from tracestore.samplers._arguments import check_counts
 from tracestore.samplers._identity import digest, library_attrs
 from tracestore.samplers._jax_blocks import Chains, Kernel, Phase, Program
 from tracestore.samplers._progress import progress
 from tracestore.store.trace import ZarrTrace
-
-
-def check_counts(trace: Any, **counts: tuple[Any, int]) -> None:
-    """Each count is given with the least that it may be. None passes."""
-    if not isinstance(trace, ZarrTrace):
-        raise InvalidInputError(f"trace must be a ZarrTrace, not a {type(trace).__name__}.")
-    for name, (value, least) in counts.items():
-        if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
-            raise InvalidInputError(f"{name}={value!r} must be a whole number, {least} or more.")
 
 
 def seed_of(key: Any) -> list[int] | str:
@@ -58,8 +50,9 @@ class Job:
         state: Any,
         key: Any,
         operands: Any = (),
+        model: Any = None,
     ) -> xr.DataTree:
-        """`start(key, state)` makes one chain's first carry."""
+        """`start(key, state)` makes one chain's first carry. `model` is a NumPyro outline."""
         counts = {"draws": (self.draws, 1), "warmup": (self.warmup, 0), "chain": (self.chain, 0)}
         positive = {
             name: (getattr(self, name), 1) for name in ("thinning", "chains", "chain_batch")
@@ -102,7 +95,10 @@ class Job:
                 "chain_batch": size if has_axis else None,
             },
             attrs=library_attrs(library, random_seed=seed_of(key), thinning=self.thinning),
+            dims=model.dims if model else None,
         )
+        if model:
+            model.store_data(recording)
         phases = [
             Phase(self.warmup, True, self.save_warmup),
             Phase(self.draws * self.thinning, False),

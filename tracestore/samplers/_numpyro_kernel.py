@@ -44,7 +44,7 @@ class Fields:
         ):
             try:
                 found[name] = nested_attrgetter(name)(getattr(state, "hmc_state", state))
-            except (AttributeError, KeyError):
+            except (AttributeError, KeyError, TypeError):
                 if name in self.extra:
                     found[name] = _field(state, name)
         self.trees = jax.tree.map(lambda _: 0, {sampler.sample_field: sites, **found})
@@ -61,7 +61,7 @@ class Fields:
 def _field(state: Any, name: str) -> Any:
     try:
         return nested_attrgetter(name)(state)
-    except (AttributeError, KeyError):
+    except (AttributeError, KeyError, TypeError):
         raise InvalidInputError(
             f"extra_fields has {name!r}, which is not a field of the {type(state).__name__}."
         ) from None

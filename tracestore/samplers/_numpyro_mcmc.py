@@ -14,9 +14,10 @@ from numpyro.util import is_prng_key
 from tracestore.api import open as open_tree
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.pytrees import leaf_names
+from tracestore.samplers._arguments import check_counts
 from tracestore.samplers._identity import digest, library_attrs
 from tracestore.samplers._jax_blocks import Chains, Phase, Program
-from tracestore.samplers._jax_driver import batches, check_counts, seed_of
+from tracestore.samplers._jax_driver import batches, seed_of
 from tracestore.samplers._jax_guards import refuse_oversized
 from tracestore.samplers._numpyro_kernel import ARVIZ_NAMES, Fields, kernel_for
 from tracestore.samplers._numpyro_model import outline

@@ -17,6 +17,7 @@ class Site:
     is_observed: bool
     is_deterministic: bool
     shape: tuple[int, ...]
+    event_axes: int
     dims: list[str | None]  # its plates, and those of `infer={"event_dims": ...}`
     observed: Any  # the data, where the model does not compute it from latent values
 
@@ -46,11 +47,7 @@ def outline(
         started = handlers.substitute(handlers.seed(model, key), substitute_fn=init_to_sample)
         for name, site in handlers.trace(started).get_trace(*args, **kwargs).items():
             if site["type"] in ("sample", "deterministic") and not is_factor(site):
-                value, is_observed = site["value"], site.get("is_observed", False)
-                is_data = is_observed and not isinstance(value, jax.core.Tracer)
-                is_deterministic, shape = site["type"] == "deterministic", np.shape(value)
-                data = value if is_data else None
-                sites[name] = Site(is_observed, is_deterministic, shape, _dims(site, shape), data)
+                sites[name] = _site(site)
 
     if model is None:
         return Outline({}, 0)
@@ -64,8 +61,21 @@ def is_factor(site: Mapping[str, Any]) -> bool:
     return bool(site.get("infer", {}).get("is_auxiliary") and site.get("is_observed"))
 
 
-def _dims(site: Mapping[str, Any], shape: tuple[int, ...]) -> list[str | None]:
-    events = site["fn"].event_dim if site["type"] == "sample" else 0
+def _site(site: Mapping[str, Any]) -> Site:
+    value, is_observed = site["value"], site.get("is_observed", False)
+    data = value if is_observed and not isinstance(value, jax.core.Tracer) else None
+    shape, events = np.shape(value), site["fn"].event_dim if site["type"] == "sample" else 0
+    return Site(
+        is_observed,
+        site["type"] == "deterministic",
+        shape,
+        events,
+        _dims(site, shape, events),
+        data,
+    )
+
+
+def _dims(site: Mapping[str, Any], shape: tuple[int, ...], events: int) -> list[str | None]:
     dims: list[str | None] = [None] * len(shape)
     for frame in site.get("cond_indep_stack", ()):
         axis = len(shape) - events + frame.dim

@@ -10,26 +10,19 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pymc.backends.ndarray import NDArray
 from pymc.step_methods.arraystep import PopulationArrayStepShared
 from pymc.step_methods.compound import flatten_steps
-from pymc.util import get_default_varnames
 
 from tracestore.api import open as open_tree
 from tracestore.errors import InvalidInputError
 from tracestore.samplers import _pymc_steps as steps
 from tracestore.samplers._identity import digest, library_attrs
 from tracestore.samplers._pymc_model import labels_of, model_identity, store_data
+from tracestore.samplers._pymc_rows import Rows
 from tracestore.store import signals
 from tracestore.store.trace import ZarrTrace
 from tracestore.store.writer import Writer
 
-_ARVIZ_NAMES = {
-    "model_logp": "lp",
-    "mean_tree_accept": "acceptance_rate",
-    "depth": "tree_depth",
-    "tree_size": "n_steps",
-}
 _STEP_SETTINGS = ("target_accept", "max_treedepth", "path_length", "tune_interval")
 
 
@@ -53,7 +46,9 @@ class Sampling:
         self._trace, self._steps = trace, flatten_steps(step)
         self.tuning_steps, self.total = tune, tune + draws
         self.posterior = {"draw": np.broadcast_to(0, draws)}
-        self.rows = _Rows(model, vars, test_point, step, options.get("include_transformed", False))
+        self.rows = Rows(
+            model, vars, test_point, step.stats_dtypes, options.get("include_transformed", False)
+        )
         is_population = any(isinstance(each, PopulationArrayStepShared) for each in self._steps)
         seed = call["random_seed"]
         if not isinstance(seed, int | np.integer | None):
@@ -128,35 +123,6 @@ def _arguments_of_sample() -> dict[str, Any]:
 def _described(step: Any) -> str:
     settings = [f"{name}={getattr(step, name)}" for name in _STEP_SETTINGS if hasattr(step, name)]
     return f"{type(step).__name__}({', '.join([*(each.name for each in step.vars), *settings])})"
-
-
-class _Rows:
-    """From an unconstrained point and each step's stats to what ArviZ would be given."""
-
-    def __init__(
-        self, model: Any, variables: Any, point: Any, step: Any, transformed: bool
-    ) -> None:
-        stock = NDArray(model=model, vars=variables, test_point=point)  # PyMC's own function
-        self._function, self._inputs = stock.fn, [each.name for each in model.value_vars]
-        self.names = list(get_default_varnames(stock.varnames, include_transformed=transformed))
-        self._outputs = [(name, stock.varnames.index(name)) for name in self.names]
-        self._stats: dict[str, list[tuple[int, Any]]] = {}
-        for position, dtypes in enumerate(step.stats_dtypes):
-            for name, dtype in dtypes.items():
-                if name not in ("tune", "in_warmup") and np.dtype(dtype).kind in "biuf":
-                    self._stats.setdefault(name, []).append((position, np.dtype(dtype).type))
-
-    def values(self, point: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Arrays that the next call overwrites."""
-        outputs = self._function(*[point[name] for name in self._inputs])
-        return {name: outputs[position] for name, position in self._outputs}
-
-    def stats(self, stats: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        row = {}
-        for name, owners in self._stats.items():
-            found = [cast(stats[position].get(name, 0)) for position, cast in owners]
-            row[_ARVIZ_NAMES.get(name, name)] = found[0] if len(found) == 1 else np.array(found)
-        return row
 
 
 class _Team:

@@ -118,7 +118,7 @@ def _to_plain(state: Any) -> dict[str, Any]:
     plain = {_CLASS: type(state).__name__}
     for entry in dataclasses.fields(state):
         value = getattr(state, entry.name)
-        if isinstance(value, DataClassState | RandomGeneratorState):
+        if isinstance(value, DataClassState):
             value = _to_plain(value)
         if not entry.metadata.get("frozen") and _is_storable(value):
             plain[entry.name] = value
@@ -135,6 +135,8 @@ def _is_storable(value: Any) -> bool:
 
 def _from_plain(plain: Any, fresh: Any) -> Any:
     """`fresh` supplies the frozen fields, which are settings rather than state."""
+    if isinstance(fresh, RandomGeneratorState):
+        return RandomGeneratorState(*plain)
     if not isinstance(plain, dict) or _CLASS not in plain:
         return plain
     fields = {

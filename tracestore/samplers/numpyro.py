@@ -1,8 +1,22 @@
-"""NumPyro: `MCMC` with `trace=`."""
+"""NumPyro: `MCMC` with `trace=`, draws from SVI guides, and lazy results of a model."""
 
 from tracestore.errors import _needs_extra
 
 with _needs_extra("numpyro"):
     from tracestore.samplers._numpyro_mcmc import MCMC
+    from tracestore.samplers._numpyro_predictive import (
+        deterministics,
+        log_likelihood,
+        posterior_predictive,
+        prior_predictive,
+        sample_guide,
+    )
 
-__all__ = ["MCMC"]
+__all__ = [
+    "MCMC",
+    "deterministics",
+    "log_likelihood",
+    "posterior_predictive",
+    "prior_predictive",
+    "sample_guide",
+]

@@ -1,3 +1,20 @@
-"""PyMC. Sampling needs nothing from here: pass `trace=ZarrTrace(path)` to `pm.sample`."""
+"""PyMC: variational draws and lazy results. For MCMC, pass `trace=` to `pm.sample` itself."""
 
-__all__: list[str] = []
+from tracestore.errors import _needs_extra
+
+with _needs_extra("pymc"):
+    from tracestore.samplers._pymc_approx import sample_approx
+    from tracestore.samplers._pymc_predictive import (
+        deterministics,
+        log_likelihood,
+        posterior_predictive,
+        prior_predictive,
+    )
+
+__all__ = [
+    "deterministics",
+    "log_likelihood",
+    "posterior_predictive",
+    "prior_predictive",
+    "sample_approx",
+]

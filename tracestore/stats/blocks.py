@@ -101,3 +101,8 @@ def _grain(variable: xr.Variable) -> dict[Hashable, int]:
         return {}
     preferred = variable.encoding.get("preferred_chunks", {})
     return {dim: size if isinstance(size, int) else max(size) for dim, size in preferred.items()}
+
+
+def is_distributed() -> bool:
+    """Whether tasks go to a `dask.distributed` client."""
+    return hasattr(getattr(dask.base.get_scheduler(), "__self__", None), "scheduler_info")

@@ -16,6 +16,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from tracestore.stats import blocks
 from tracestore.stats.blocks import Layout, Tile
+from tracestore.stats.spool import spooled
 from tracestore.stats.statistic import BATCH_VALUES, Statistic
 from tracestore.store.progress import progress_bar
 
@@ -52,6 +53,17 @@ def compute(
     The last of `sample_dims` counts draws, and any before it count chains.
     """
     budget = blocks.budget(memory)
+    with spooled(variables, sample_dims, budget) as readable:
+        return _compute(readable, sample_dims, statistics, budget, progress)
+
+
+def _compute(
+    variables: Mapping[Hashable, xr.Variable],
+    sample_dims: Sequence[Hashable],
+    statistics: Sequence[Statistic],
+    budget: int,
+    progress: bool | None,
+) -> dict[Hashable, np.ndarray]:
     layouts = {name: Layout(variable, sample_dims) for name, variable in variables.items()}
     # Fewer workers on whole chunks beat more workers that each decode the same chunk.
     neediest = max((each.working_bytes(each.column) for each in layouts.values()), default=1)

@@ -7,6 +7,7 @@ from typing import Any
 import xarray as xr
 from arviz_base import rcParams
 
+from tracestore.stats import bridges
 from tracestore.stats.sources import refuse_weighted
 
 
@@ -15,6 +16,7 @@ def install() -> None:
     current = rcParams["stats.module"]
     if not isinstance(current, Plugin):
         rcParams["stats.module"] = Plugin(current)
+    bridges.install()
 
 
 class Plugin:

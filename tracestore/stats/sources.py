@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import xarray as xr
@@ -10,6 +11,7 @@ from arviz_base import convert_to_datatree, rcParams
 from arviz_base.utils import _var_names
 
 from tracestore.errors import InvalidInputError, RunNotFoundError
+from tracestore.store.foreign import open_zarr_groups
 from tracestore.store.reader import open_run
 
 
@@ -32,8 +34,11 @@ def _open_path(path: Any) -> xr.DataTree:
         return open_run(path)
     except RunNotFoundError as not_ours:
         try:
-            engine = "zarr" if os.path.isdir(path) else None
-            return xr.open_datatree(path, engine=engine, cache=False)
+            if os.path.isdir(path):
+                return xr.DataTree.from_dict(open_zarr_groups(Path(path)))
+            if os.path.isfile(path):
+                return xr.open_datatree(path, cache=False)
+            raise
         except (FileNotFoundError, ValueError) as error:
             raise not_ours from error
 

@@ -18,6 +18,7 @@ SAVED = f"{PRIVATE}/groups"
 INCOMING = f"{PRIVATE}/incoming"
 ERASING = f"{PRIVATE}/erasing"
 
+MAX_CHAINS = 2**20
 KINDS = ("posterior", "sample_stats")
 
 
@@ -51,6 +52,7 @@ class Manifest:
     identity: dict[str, Any]  # what a resuming sampler must match
     labels: dict[str, Any]  # dims and digests of coords, which other writers must match
     attrs: dict[str, Any]  # packed
+    origin: dict[str, Any] = field(default_factory=dict)  # in an archive, the run's own groups
 
     @property
     def slots(self) -> range:
@@ -79,7 +81,9 @@ class Manifest:
     def from_json(cls, body: dict[str, Any]) -> Self:
         groups = body["groups"]
         specs = {kind: GroupSpec.from_json(groups[kind]) for kind in KINDS if kind in groups}
-        return cls(**{**body, "groups": specs})
+        if not 1 <= body["writer_chains"] <= body["chains"] <= MAX_CHAINS:
+            raise ValueError("the number of chains is past its limit")
+        return cls(**{**body, "groups": {"posterior": specs["posterior"], **specs}})
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import json
 import numbers
 import uuid
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,8 @@ def plan_run(
                 *_layout(settings, name, leaf, rows[kind, name], chains, writer_chains),
                 choose_compressor(_chosen(settings.compressor, name, "auto"), leaf.values.dtype),
                 role="draws",
-                attrs={"nested_path": json.dumps(leaf.path)} if leaf.path != (name,) else {},
+                attrs=pack(settings.variable_attrs.get(kind, {}).get(name, {}))
+                | ({"nested_path": json.dumps(leaf.path)} if leaf.path != (name,) else {}),
             )
             for name, leaf in leaves.items()
         ]
@@ -75,7 +77,7 @@ def plan_run(
         datetime.datetime.now(datetime.UTC).isoformat(),
         plain(settings.identity),
         settings.labels,
-        pack(settings.attrs),
+        pack({"tracestore_version": version("tracestore"), **settings.attrs}),
     )
     return manifest, coordinates
 
@@ -85,7 +87,7 @@ def _layout(
 ) -> planner.Layout:
     shape, itemsize = leaf.values.shape[2:], leaf.values.itemsize
     choice = _chosen(settings.chunks, name, None)
-    if isinstance(choice, numbers.Integral) and choice > 0:
+    if isinstance(choice, numbers.Integral) and int(choice) > 0:
         rows = int(choice)
     elif choice is not None:
         return planner.plan_override(name, choice, shape, itemsize, writer_chains)

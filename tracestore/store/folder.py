@@ -134,7 +134,7 @@ class LocalFolder(FolderSource, Folder):
         with self._lock:
             folders, self._unsynced = self._unsynced, set()
         with self._reported("its folders"):
-            disk.map(_sync_folder, folders)
+            disk.map(sync_folder, folders)
 
     def free_bytes(self) -> float:
         return shutil.disk_usage(self.path).free
@@ -175,7 +175,7 @@ class LocalFolder(FolderSource, Folder):
             raise failure from error
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except (FileNotFoundError, PermissionError):  # since removed, or a parent that is not ours

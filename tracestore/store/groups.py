@@ -74,6 +74,7 @@ def _in_blocks(name: Hashable, variable: xr.Variable, limit: int) -> da.Array:
     """Equal blocks that follow those of a lazy source, so that nothing is computed twice."""
     dtype = storable_dtype(str(name), variable.dtype)
     count = max(1, limit // dtype.itemsize)
+    values: Any
     if variable.chunks is None:
         block = dict(zip(variable.dims, tile(variable.shape, count), strict=True))
         # A name saves hashing the values.

@@ -9,6 +9,8 @@ import numpy as np
 from dask.array.core import normalize_chunks
 from dask.array.slicing import normalize_index
 from dask.base import is_dask_collection, tokenize
+from xarray.backends import BackendArray
+from xarray.core import indexing
 
 from tracestore.store.arrays import Indices, StoredArray
 from tracestore.store.planner import COLUMN_BYTES, tile
@@ -18,7 +20,7 @@ type Chunks = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
-class _Selection:
+class Selection:
     """Part of a stored array, in the form that `dask.array.from_array` reads."""
 
     array: StoredArray
@@ -40,7 +42,11 @@ class _Selection:
     def dtype(self) -> np.dtype:
         return np.dtype(self.array.spec.dtype)
 
-    def select(self, key: tuple[Any, ...]) -> "_Selection":
+    @property
+    def stored_chunks(self) -> tuple[int, ...]:
+        return tuple(self.array.spec.chunks[axis] for axis in self.axes)
+
+    def select(self, key: tuple[Any, ...]) -> "Selection":
         index: list[Any] = list(self.index)
         for axis, part in zip(self.axes, key, strict=False):
             indices = index[axis]
@@ -50,7 +56,7 @@ class _Selection:
                 index[axis] = (
                     indices[part] if isinstance(part, slice | np.ndarray) else int(indices[part])
                 )
-        return _Selection(self.array, tuple(index))
+        return Selection(self.array, tuple(index))
 
     def __getitem__(self, key: Any) -> np.ndarray:
         chosen = self.select(key if isinstance(key, tuple) else (key,))
@@ -61,13 +67,18 @@ class _Selection:
 class StoredView(da.Array):
     """Any slice or rechunking of a view is a view, which reads only the chunks that it needs."""
 
-    _selection: _Selection
+    _selection: Selection
     _view_name: str
 
     @property
     def stored_chunks(self) -> tuple[int, ...]:
         """The stored chunk shape. Blocks with edges on its multiples read each byte once."""
-        return tuple(self._selection.array.spec.chunks[axis] for axis in self._selection.axes)
+        return self._selection.stored_chunks
+
+    @property
+    def selection(self) -> Selection | None:
+        """Indexing this reads at once, without a graph."""
+        return self._selection if self._is_unchanged else None
 
     @property
     def _is_unchanged(self) -> bool:
@@ -104,7 +115,7 @@ class StoredView(da.Array):
 
 def lazy_view(array: StoredArray, index: tuple[Indices, ...]) -> StoredView:
     """Blocks that hold whole sample dimensions and as many stored chunk columns as fit."""
-    selection = _Selection(array, index)
+    selection = Selection(array, index)
     spec = array.spec
     samples = 2 if spec.dims[:2] == SAMPLE_DIMS else 0
     shape, unit = selection.shape[samples:], spec.chunks[samples:]
@@ -116,7 +127,24 @@ def lazy_view(array: StoredArray, index: tuple[Indices, ...]) -> StoredView:
     return _view(selection, normalize_chunks((-1,) * samples + block, selection.shape))
 
 
-def _view(selection: _Selection, chunks: Chunks) -> StoredView:
+class _OnDemand(BackendArray):
+    def __init__(self, selection: Selection) -> None:
+        self._selection, self.shape, self.dtype = selection, selection.shape, selection.dtype
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        support = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(
+            key, self.shape, support, self._selection.__getitem__
+        )
+
+
+def on_demand(array: StoredArray) -> indexing.MemoryCachedArray:
+    """Read when used, without dask: ArviZ handles a model's data as if it were in memory."""
+    whole = _OnDemand(Selection(array, tuple(map(range, array.spec.shape))))
+    return indexing.MemoryCachedArray(indexing.LazilyIndexedArray(whole))
+
+
+def _view(selection: Selection, chunks: Chunks) -> StoredView:
     array = selection.array
     index = [repr(i) if isinstance(i, range) else i for i in selection.index]
     identity = str(array.source.path), array.uid, array.group, array.spec.key

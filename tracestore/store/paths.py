@@ -60,3 +60,13 @@ def local_path(path: PathLike) -> Path:
     if isinstance(found, Remote):
         raise InvalidInputError(f"{found} is in object storage, and a local path is needed here.")
     return found
+
+
+def shared_locations(first: PathLike, second: PathLike, options: Options) -> list[Location]:
+    """Two places, with the storage options going to whichever is a URL."""
+    places = [location(first), location(second)]
+    has_url = any(isinstance(place, Remote) for place in places)
+    return [
+        location(place, options) if isinstance(place, Remote) or not has_url else place
+        for place in places
+    ]

@@ -9,7 +9,9 @@ from rich.progress import Progress
 
 
 @contextmanager
-def progress_bar(label: str, total: int, shown: bool | None) -> Iterator[Callable[[int], None]]:
+def progress_bar(
+    label: str, total: int | None, shown: bool | None
+) -> Iterator[Callable[[int], None]]:
     """Yield `advance(amount)`. With `shown=None` there is a bar on a terminal only."""
     if not (sys.stderr.isatty() if shown is None else shown):
         yield lambda _: None

@@ -15,7 +15,7 @@ from tracestore.store import catalog
 from tracestore.store.arrays import Indices, StoredArray
 from tracestore.store.documents import read_text, refuse_newer
 from tracestore.store.labels import decode_labels
-from tracestore.store.lazy import lazy_view
+from tracestore.store.lazy import lazy_view, on_demand
 from tracestore.store.paths import PathLike
 from tracestore.store.publish import ROOT, run_attrs
 from tracestore.store.schema import SAMPLE_DIMS, GroupSpec
@@ -151,6 +151,8 @@ def _dataset(
             values = pd.RangeIndex(spec.shape[0])
         elif spec.role == "coordinate" or spec.encoding or spec.dtype == "object":
             values = decode_labels(_read_labels(array), spec.encoding)
+        elif name.endswith(("observed_data", "constant_data")):
+            values = on_demand(array)
         else:
             leading = samples if spec.role == "draws" else ()
             values = lazy_view(array, (*leading, *map(range, spec.shape[len(leading) :])))

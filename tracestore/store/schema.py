@@ -11,6 +11,7 @@ from tracestore.store.codecs import ChunkCodec, Compressor
 from tracestore.store.names import is_safe_key
 
 SAMPLE_DIMS = ("chain", "draw")
+MAX_CHUNKS_A_SHARD = 2**26
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,16 @@ class ArraySpec:
     def from_json(cls, body: dict[str, Any]) -> Self:
         if not is_safe_key(body["key"]):
             raise ValueError(f"{body['key']!r} is not an array key")
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in body.items()})
+        values: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in body.items()
+        }
+        spec = cls(**values)
+        is_regular = all(
+            0 < c <= s and s % c == 0 for c, s in zip(spec.chunks, spec.shards, strict=True)
+        )
+        if not is_regular or math.prod(spec.chunks_per_shard) > MAX_CHUNKS_A_SHARD:
+            raise ValueError(f"{spec.name!r} has no valid layout")
+        return spec
 
 
 @dataclass(frozen=True)

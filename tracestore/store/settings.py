@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from tracestore.errors import InvalidInputError
+from tracestore.store.catalog import MAX_CHAINS
 from tracestore.store.codecs import choose_compressor
 from tracestore.store.dimensions import Dims, own_dims
 from tracestore.store.labels import coordinates_for, encode_labels
 from tracestore.store.paths import Location
 from tracestore.store.schema import SAMPLE_DIMS
 from tracestore.store.values import pack
-
-MAX_CHAINS = 2**20
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class Settings:
     # The rest comes from a sampler's adapter.
     warmup: int = 0
     identity: Mapping[str, Any] = field(default_factory=dict)
+    variable_attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by kind, name
     concurrent: int | None = None  # writers open at once in one process
     exact: bool = False  # a chain can only continue from a checkpoint
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from tracestore.errors import WriteError
@@ -53,6 +54,10 @@ class BucketFolder(BucketSource, Folder):
             key,
             writes=True,
         )
+
+    def upload(self, file: Path) -> None:
+        """Make this folder's own path an object, in parts that appear together."""
+        self.client.call(lambda store, path: store.put(path, file), "", writes=True)
 
     def make(self, key: str) -> None:
         """A bucket has no folders."""

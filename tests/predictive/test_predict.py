@@ -1,0 +1,161 @@
+import dask.array as da
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tracestore as ts
+from tests.stats.examples import write
+from tests.support import bytes_read, compiles, peak_allocation
+from tracestore.errors import InvalidInputError, RunExistsError
+
+X = np.linspace(-1, 1, 5000, dtype=np.float32)
+
+
+@pytest.fixture
+def tree(tmp_path):
+    rng = np.random.default_rng(0)
+    w, unused = (rng.normal(size=(2, 60, n)).astype(np.float32) for n in (2, 3000))
+    with ts.ZarrTrace(tmp_path, chains=2).writer(range(2)) as writer:
+        writer.extend({"net": [{"w": w}], "unused": unused})
+    return ts.open(tmp_path)
+
+
+def line(key, draw, x=X):
+    mean = draw["net"][0]["w"][0] + draw["net"][0]["w"][1] * x
+    is_numpy = isinstance(key, np.random.Generator)
+    return {
+        "mean": mean,
+        "y": mean + (key.normal(size=x.shape) if is_numpy else jax.random.normal(key, x.shape)),
+    }
+
+
+@pytest.mark.parametrize("backend", ["jax", "numpy"])
+@pytest.mark.parametrize("observations", [None, X], ids=["whole", "tiled"])
+def test_values_depend_on_the_seed_chain_and_draw_alone(tree, backend, observations):
+    def predict(data=tree, random_seed=0, **options):
+        return ts.predict(
+            data,
+            line,
+            random_seed=random_seed,
+            observations=observations,
+            backend=backend,
+            **options,
+        )
+
+    whole, w = predict().compute(), tree.posterior["net.0.w"].values
+    assert_allclose(whole["mean"], w[..., :1] + w[..., 1:] * X, atol=1e-6)
+    noise = (whole["y"].values - whole["mean"].values).reshape(120, -1)
+    assert abs(noise.std() - 1) < 0.01
+    assert abs(np.corrcoef(noise) - np.eye(120)).max() < 0.08
+    assert abs(np.corrcoef(noise[:, :1667].ravel(), noise[:, 1667:3334].ravel())[0, 1]) < 0.02
+    for memory in ("1kB", "2MB"):
+        xr.testing.assert_identical(predict(memory=memory), whole)
+    part = {"chain": [1], "draw": slice(7, 50, 9)}
+    xr.testing.assert_identical(predict(tree.isel(part).compute()), whole.isel(part))
+    assert not predict(random_seed=1)["y"].equals(whole["y"])
+
+
+def test_only_what_is_asked_for_is_run_read_and_compiled(tree):
+    calls = []
+
+    def counted(key, draw):
+        jax.debug.callback(lambda: calls.append(1))
+        return line(key, draw)
+
+    with compiles() as seen, bytes_read() as reads:
+        lazy = ts.predict(tree, counted, random_seed=0, memory="3MB")
+        assert (calls, seen, sum(reads)) == ([], [], 0)
+        lazy.isel(chain=0, draw=3).compute()
+        assert len(calls) == lazy["y"].chunks[1][0] < 60
+        lazy.compute()
+    assert len(seen) == 1
+    assert sum(reads) < tree.posterior["unused"].nbytes / 20
+    ts.predict(tree, line, memory="3MB").compute()
+    with compiles() as seen:
+        ts.predict(tree, lambda *given: line(*given), memory="3MB").compute()
+    assert not seen
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+def test_statistics_per_observation_compute_each_value_once_within_memory(tmp_path, is_split):
+    tree = write(tmp_path, {"m": np.random.default_rng(0).normal(size=(2, 100))})
+    x, made = np.linspace(0, 1, 40_000), []
+
+    def density(_, draw, x=x):
+        made.append(len(x))
+        return {"y": -0.5 * (x - 0.1 * draw["m"]) ** 2}
+
+    lazy = ts.predict(
+        tree, density, observations=x if is_split else None, backend="numpy", memory="8MB"
+    )
+    ts.loo(lazy.isel({lazy["y"].dims[2]: slice(2)}))
+    made.clear()
+    found = []
+    assert peak_allocation(lambda: found.append(ts.loo(lazy, memory="30MB"))) < 40e6 < lazy.nbytes
+    assert sum(made) == lazy["y"].size
+    assert_allclose(found[0].elpd_i, ts.loo(lazy.compute()).elpd_i)
+
+
+def test_labels_and_bad_functions(tree):
+    coords = {"x": X}
+    lazy = ts.predict(tree, line, observations=X, dims={"y": ["x"]}, coords=coords)
+    assert (lazy["y"].dims[2], lazy["mean"].dims[2]) == ("x", "observation")
+    assert_array_equal(lazy["x"], X)
+    with pytest.raises(InvalidInputError, match=r"'total' has shape \(\)"):
+        ts.predict(tree, lambda key, draw, x: {"total": jnp.sum(x)}, observations=X)
+    with pytest.raises(InvalidInputError, match="one length"):
+        ts.predict(tree, line, observations=(X, X[1:]))
+    with pytest.raises(InvalidInputError, match="for the first draw it was"):
+        ts.predict(
+            tree, lambda rng, draw: np.ones(rng.integers(9)), backend="numpy", random_seed=0
+        ).compute()
+
+
+def test_save_is_whole_or_absent_and_replaces_only_on_request(tree, tmp_path):
+    lazy = ts.predict(tree, line, random_seed=0, memory="2MB")
+
+    def failing(block, block_id=None):
+        return 1 // (block_id != (1, 1, 0)) * block
+
+    broken = lazy.assign(y=lazy["y"].copy(data=lazy["y"].data.map_blocks(failing, dtype="f4")))
+    with pytest.raises(ZeroDivisionError):
+        ts.save(tmp_path, "posterior_predictive", broken)
+    assert "posterior_predictive" not in ts.open(tmp_path).children
+    ts.save(tmp_path, "posterior_predictive", lazy)
+    with pytest.raises(RunExistsError, match="overwrite=True"):
+        ts.save(tmp_path, "posterior_predictive", lazy + 1)
+    with pytest.raises(ZeroDivisionError):
+        ts.save(tmp_path, "posterior_predictive", broken + 1, overwrite=True)
+    xr.testing.assert_identical(ts.open(tmp_path)["posterior_predictive"].to_dataset(), lazy)
+    ts.save(tmp_path, "posterior_predictive", lazy[["y"]] + 1, overwrite=True)
+    plain = xr.open_datatree(tmp_path, engine="zarr")["posterior_predictive"].to_dataset()
+    xr.testing.assert_equal(plain, lazy[["y"]] + 1)
+    with pytest.raises(InvalidInputError, match="own draws"):
+        ts.save(tmp_path, "posterior", lazy)
+    assert ts.verify(tmp_path).ok
+
+
+def test_save_stays_within_its_budget(tree, tmp_path):
+    values = da.random.default_rng(0).random((2, 60, 200_000), chunks=(1, 1, -1))
+    data = xr.Dataset({"y": (("chain", "draw", "i"), values)})
+    assert peak_allocation(ts.save, tmp_path, "large", data, memory="24MB") < 24e6 < data.nbytes / 7
+
+
+def test_weighted_draws_are_marked_and_resampled(tmp_path):
+    import arviz as az
+
+    x = np.random.default_rng(0).uniform(-5, 7, (2, 20_000))
+    tree = write(tmp_path, {"x": x}, {"log_weight": -0.5 * (x - 1) ** 2})
+    doubled = ts.predict(tree, lambda key, draw: 2 * draw["x"])
+    for analyse in (ts.summary, ts.diagnose, ts.ess, az.summary):
+        for data in (tree, doubled):
+            with pytest.raises(InvalidInputError, match=r"ts\.resample"):
+                analyse(data)
+    equal = ts.resample(tree, random_seed=0)
+    assert equal.posterior["x"].chunks
+    assert_allclose(ts.summary(equal).loc["x", ["mean", "sd"]], [1, 1], atol=0.03)
+    with pytest.raises(InvalidInputError, match="no weights"):
+        ts.resample(equal)

@@ -1,0 +1,125 @@
+"""`ts.convert`: another tool's output as a run."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import h5py
+import xarray as xr
+
+from tracestore.api import open as open_tree
+from tracestore.errors import InvalidInputError, RunNotFoundError, TraceError
+from tracestore.formats import limits, text
+from tracestore.formats.emcee_hdf5 import emcee_groups, read_emcee
+from tracestore.formats.importing import Import
+from tracestore.formats.posteriordb import read_posteriordb
+from tracestore.formats.staging import new_run
+from tracestore.formats.stan import read_stan
+from tracestore.formats.table import CHAIN_COLUMNS, read_tables
+from tracestore.formats.trees import read_tree
+from tracestore.formats.zarr_stores import read_zarr
+from tracestore.store.names import PRIVATE
+from tracestore.store.paths import Options, PathLike, local_path, location
+from tracestore.store.sizes import parse_memory
+from tracestore.store.trace import ZarrTrace
+
+__all__ = ["convert"]
+
+
+def convert(
+    source: PathLike | Sequence[PathLike],
+    path: PathLike,
+    *,
+    group: str | None = None,
+    overwrite: bool = False,
+    memory: int | str = "256MB",
+    progress: bool | None = False,
+    storage_options: Options = None,
+) -> xr.DataTree:
+    """Import draws into a new run, which appears whole or not at all, and open it.
+
+    Args:
+        source: Stan CSV files or plain tables, gzipped or not; or one netCDF file, Zarr store,
+            emcee HDF5 file or posteriordb zip.
+        group: Which run of an emcee file that holds several.
+        overwrite: Replace an existing run at `path`.
+    """
+    place = location(path, storage_options)
+    _convert(source, place, group, overwrite, parse_memory(memory), progress)
+    return open_tree(place)
+
+
+def _convert(
+    source: Any, place: Any, group: str | None, overwrite: bool, memory: int, progress: bool | None
+) -> None:
+    files = list(map(local_path, [source] if isinstance(source, str | os.PathLike) else source))
+    limits.check_limit(place, "the number of files", len(files), limits.MAX_IMPORTED_CHAINS)
+    if not files or len(set(files)) < len(files):
+        raise InvalidInputError(f"{place}: give at least one file to import, and each only once.")
+    for file in files:
+        if not file.exists():
+            raise RunNotFoundError(f"There is nothing to import at {file}.")
+    with new_run(place, overwrite) as built, ExitStack() as opened:
+        try:
+            found = _reader(files, group, memory, built.parent, opened)
+            stored = found.write(ZarrTrace(built, memory=memory), progress)
+        except InvalidInputError as error:
+            error.args = (str(error).replace(str(built), str(files[0])),)
+            raise
+        except TraceError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise InvalidInputError(f"{files[0]} cannot be read as draws: {error}") from error
+        if not stored:
+            raise InvalidInputError(f"{files[0]} has no draws.")
+
+
+def _reader(
+    files: list[Path], group: str | None, memory: int, scratch: Path, opened: ExitStack
+) -> Import:
+    first = files[0]
+    if first.is_dir():
+        start = b""
+    else:
+        with first.open("rb") as stream:
+            start = stream.read(4)
+    is_hdf5 = not first.is_dir() and h5py.is_hdf5(first)
+    if not (first.is_dir() or is_hdf5 or start in (b"PK\x03\x04", b"CDF\x01", b"CDF\x02")):
+        return read_stan(files, memory) if _is_stan(first) else read_tables(files, memory, scratch)
+    if len(files) > 1:
+        raise InvalidInputError(
+            f"{first} holds a whole run. Only CSV files are imported several at once."
+        )
+    if first.is_dir():
+        if (first / PRIVATE).exists() or not {"zarr.json", ".zgroup"} & set(os.listdir(first)):
+            raise InvalidInputError(
+                f"{first} is not another tool's Zarr store. For CSV, list the files."
+            )
+        return read_zarr(first, memory, scratch)
+    if start.startswith(b"PK"):
+        return read_posteriordb(first)
+    # Without a lock, which would make a live emcee writer fail.
+    if is_hdf5 and emcee_groups(file := opened.enter_context(h5py.File(first, locking=False))):
+        return read_emcee(file, group, memory, scratch)
+    opened.close()
+    groups = xr.open_groups(first, engine="h5netcdf" if is_hdf5 else "scipy", cache=False)
+    return read_tree(
+        {name: opened.enter_context(g) for name, g in groups.items()}, first, memory, scratch
+    )
+
+
+def _is_stan(file: Path) -> bool:
+    """By Stan's own comments, or failing those by its column names."""
+    with text.open_bytes(file) as stream:
+        lines = itertools.chain.from_iterable(text.read_lines(stream, file, 2**16))
+        for line in itertools.islice(lines, 10_000):
+            if text.is_comment(line):
+                if any(mark in line for mark in ("stan_version", "method = ", "by Stan")):
+                    return True
+            elif not text.is_blank(line):
+                names = {name.strip('" \n').lower() for name in line[:10_000].split(",")}
+                return "lp__" in names and "[" not in line and not names & {"", *CHAIN_COLUMNS}
+    return False

@@ -1,0 +1,121 @@
+"""`ts.export`: a run as netCDF for ArviZ, or its posterior as a table."""
+
+import csv
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tracestore.errors import InvalidInputError
+from tracestore.formats.staging import new_file, refuse_existing
+from tracestore.formats.text import spreadsheet_safe
+from tracestore.stats import labels, sources
+from tracestore.stats.blocks import cores
+from tracestore.store.lazy import StoredView
+from tracestore.store.names import storage_keys
+from tracestore.store.paths import Location, Options, PathLike, shared_locations
+from tracestore.store.planner import tile
+from tracestore.store.reader import open_run
+from tracestore.store.schema import SAMPLE_DIMS
+from tracestore.store.sizes import parse_memory
+from tracestore.store.values import plain
+
+__all__ = ["export"]
+
+
+def export(
+    path: PathLike,
+    destination: PathLike,
+    *,
+    overwrite: bool = False,
+    memory: int | str = "256MB",
+    storage_options: Options = None,
+) -> Location:
+    """Write what `ts.open` shows to a `.nc` file, or the posterior's draws to a `.csv` file."""
+    origin, place = shared_locations(path, destination, storage_options)
+    writer = {"nc": _netcdf, "csv": _table}.get(str(place).rpartition(".")[2].lower())
+    if writer is None:
+        raise InvalidInputError(f"{place} must end in .nc or .csv. For a zip, use ts.archive.")
+    refuse_existing(place, overwrite)
+    tree, budget = open_run(origin), parse_memory(memory)
+    with new_file(place) as built, dask.config.set(scheduler="threads"):
+        writer(tree, built, budget)
+    return place
+
+
+def _netcdf(tree: xr.DataTree, file: Path, memory: int) -> None:
+    xr.Dataset(attrs=_attrs(tree.attrs)).to_netcdf(file, engine="h5netcdf")
+    for name, node in tree.children.items():
+        group = _portable(node.to_dataset(), memory // (4 * cores()))
+        encoding = {
+            key: {"zlib": True, "complevel": 1, "chunksizes": tile(each.data.chunksize, 2**18)}
+            for key, each in group.data_vars.variables.items()
+            if each.chunks and each.size and each.ndim
+        }
+        group.to_netcdf(file, mode="a", group=name, engine="h5netcdf", encoding=encoding)
+
+
+def _portable(group: xr.Dataset, block_bytes: int) -> xr.Dataset:
+    """Without what netCDF lacks: a MultiIndex, half precision, objects, and some names."""
+    group = group.reset_index(
+        [d for d in group.dims if isinstance(group.indexes.get(d), pd.MultiIndex)]
+    )
+    keys = storage_keys(map(str, [*group.variables, *group.dims]))
+    variables = {}
+    for name, variable in group.variables.items():
+        data: Any = variable.data if variable.chunks else variable.values
+        if isinstance(data, StoredView) and data.size:
+            count = block_bytes // (data.itemsize * int(np.prod(data.stored_chunks)))
+            data = data.rechunk(tile(data.shape, count, data.stored_chunks))
+        data = data.astype({"e": np.float32, "O": str}.get(data.dtype.char, data.dtype), copy=False)
+        dims = [keys[str(dim)] for dim in variable.dims]
+        variables[keys[str(name)]] = xr.Variable(dims, data, _attrs(variable.attrs))
+    coords = [keys[str(name)] for name in group.coords]
+    return xr.Dataset(variables, attrs=_attrs(group.attrs)).set_coords(coords)
+
+
+def _attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
+    def simple(value: Any) -> Any:
+        is_text = isinstance(value, str) or (
+            isinstance(value, list) and {*map(type, value)} == {str}
+        )
+        is_number = isinstance(value, float) or (type(value) is int and abs(value) < 2**63)
+        return value if is_text or is_number else json.dumps(value)
+
+    return {key: simple(value) for key, value in plain(attrs).items() if key and value is not None}
+
+
+def _table(tree: xr.DataTree, file: Path, memory: int) -> None:
+    posterior = sources.group_of(tree, "posterior")
+    weights = (
+        {"log_weight__": tree["sample_stats/log_weight"].variable}
+        if posterior.attrs.get("weighted")
+        else {}
+    )
+    found = {**sources.variables_of(posterior), **weights}
+    names = ["chain", "draw"]
+    for name, variable in found.items():
+        own = [name] if name in weights else labels.row_labels(posterior, name, SAMPLE_DIMS)
+        parts = (".real", ".imag") if variable.dtype.kind == "c" else ("",)
+        names += [f"{label}{part}" for label in own for part in parts]
+    step = max(1, memory // (32 * len(names)))
+    with file.open("w", newline="", encoding="utf-8") as stream:
+        table = csv.writer(stream)
+        table.writerow(map(spreadsheet_safe, names))
+        for index, chain in enumerate(posterior["chain"].values):
+            for start in range(0, posterior.sizes["draw"], step):
+                blocks = [each[index, start : start + step].values for each in found.values()]
+                columns = [
+                    (x.astype(complex).view(float) if x.dtype.kind == "c" else x).reshape(
+                        len(x), -1
+                    )
+                    for x in (block[..., None] for block in blocks)
+                ]
+                for row in range(len(columns[0])):
+                    cells = (cell for each in columns for cell in each[row].tolist())
+                    table.writerow([chain, start + row, *cells])

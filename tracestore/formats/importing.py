@@ -1,0 +1,53 @@
+"""What every importer produces, and how that becomes a run."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import xarray as xr
+
+from tracestore.formats.columns import Block
+from tracestore.store.progress import progress_bar
+from tracestore.store.trace import ZarrTrace
+
+
+@dataclass
+class Import:
+    """`blocks(chain)` gives draws. With `together` it gets the range of all chains instead."""
+
+    chains: int
+    blocks: Callable[[Any], Iterator[Block]]
+    draws: int | None = None
+    together: bool = False
+    coords: Mapping[str, Any] = field(default_factory=dict)
+    dims: Mapping[str, Any] = field(default_factory=dict)
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    variable_attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    groups: Mapping[str, xr.Dataset] = field(default_factory=dict)
+
+    def write(self, trace: ZarrTrace, progress: bool | None = False, **overrides: Any) -> int:
+        """Store everything, and return how many draws that was."""
+        recording = trace._begin(
+            chains=self.chains,
+            draws=self.draws,
+            identity={"the sampler": "imported draws"},
+            exact=False,
+            coords=self.coords,
+            dims=self.dims,
+            attrs=self.attrs,
+            variable_attrs=self.variable_attrs,
+            **overrides,
+        )
+        slots: list[Any] = [range(self.chains)] if self.together else list(range(self.chains))
+        stored = 0
+        with progress_bar("Importing", len(slots) * (self.draws or 0) or None, progress) as advance:
+            for slot in slots:
+                with recording.writer(slot) as writer:
+                    for block in self.blocks(slot):
+                        before = writer.n_draws
+                        writer.extend(*block)
+                        advance(writer.n_draws - before)
+                    stored += writer.n_draws + writer.n_warmup
+        for name, dataset in self.groups.items():
+            recording.add_group(name, dataset)
+        return stored

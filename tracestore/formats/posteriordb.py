@@ -1,0 +1,42 @@
+"""posteriordb's reference draws: zipped JSON, a list of chains that map columns to draws."""
+
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tracestore.errors import InvalidInputError
+from tracestore.formats.columns import Block, labelled_columns
+from tracestore.formats.importing import Import
+from tracestore.formats.limits import MAX_JSON_BYTES, check_limit
+
+
+def read_posteriordb(path: Path) -> Import:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            (member,) = (
+                m
+                for m in archive.infolist()
+                if m.filename.endswith(".json") and "__MACOSX" not in m.filename
+            )
+            check_limit(path, "the size of the JSON", member.file_size, MAX_JSON_BYTES)
+            chains = json.loads(archive.read(member))
+        names = list(chains[0])
+        tables = [np.array([chain[name] for name in names], float).T for chain in chains]
+        if any(table.ndim != 2 for table in tables):
+            raise ValueError("a column is not a list of numbers")
+    except InvalidInputError:
+        raise
+    except (zipfile.BadZipFile, ValueError, TypeError, LookupError, RecursionError) as error:
+        raise InvalidInputError(
+            f"{path} is a zip file, but not posteriordb's one JSON list of chains. Unzip it first, "
+            "or use ts.restore if it is an archive."
+        ) from error
+    columns = labelled_columns(dict(enumerate(names)), str(path))
+
+    def blocks(chain: int) -> Iterator[Block]:
+        yield columns.split(tables[chain])
+
+    return Import(len(tables), blocks, len(tables[0]), coords=columns.coords)

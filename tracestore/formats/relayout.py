@@ -1,0 +1,206 @@
+"""An archive's files: the run's own format, in chunks that hold many draws of few parameters."""
+
+import datetime
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import numcodecs
+import numpy as np
+
+from tracestore.errors import InvalidInputError
+from tracestore.store import catalog
+from tracestore.store.arrays import StoredArray
+from tracestore.store.catalog import Counts, Manifest, Record
+from tracestore.store.planner import plan_fixed, tile
+from tracestore.store.schema import SAMPLE_DIMS, ArraySpec, GroupSpec
+from tracestore.store.sources import Source
+from tracestore.store.values import pack, unpack
+
+_DRAWS_A_CHUNK = 2048
+
+
+@dataclass(frozen=True)
+class Choices:
+    var_names: Sequence[str] | None
+    thin: int
+    warmup: bool
+    mantissa_bits: int | None
+
+    @property
+    def is_full(self) -> bool:
+        return self == Choices(None, 1, True, None)
+
+    def counts(self, counts: Counts) -> Counts:
+        return Counts(-(-counts.draws // self.thin), -(-counts.warmup // self.thin) * self.warmup)
+
+
+class Copy(NamedTuple):
+    """One array of the source and its place in the archive."""
+
+    source: StoredArray
+    target: StoredArray
+    steps: tuple[int, ...]
+    mantissa_bits: int | None = None
+
+    def write(self, position: tuple[int, ...], shape: tuple[int, ...]) -> bytes:
+        """Copy one shard of an array that has this `shape`, and return a digest of its values."""
+        spans = self._spans(position, shape)
+        if self.target.spec.encoding.get("range"):
+            values = np.arange(spans[0].start, spans[0].stop)
+        else:
+            index = (
+                range(s.start * n, (s.stop - 1) * n + 1, n)
+                for s, n in zip(spans, self.steps, strict=True)
+            )
+            values = self.source.read(tuple(index))
+        if self.mantissa_bits is not None and values.dtype.kind == "f":
+            values = _rounded(values, self.mantissa_bits)
+        self.target.write_shard(position, values)
+        return _digest(values)
+
+    def reread(self, archive: Source, position: tuple[int, ...], shape: tuple[int, ...]) -> bytes:
+        return _digest(replace(self.target, source=archive).read(self._spans(position, shape)))
+
+    def _spans(self, position: tuple[int, ...], shape: tuple[int, ...]) -> tuple[range, ...]:
+        return tuple(map(range.__getitem__, map(range, shape), self.target.region(position)))
+
+
+type Shard = tuple[Copy, tuple[int, ...], tuple[int, ...]]
+
+
+def _digest(values: np.ndarray) -> bytes:
+    if values.dtype.kind == "O":
+        return hashlib.sha1(ascii(values.tolist()).encode()).digest()
+    return hashlib.sha1(values.ravel().view(np.uint8)).digest()
+
+
+def _rounded(values: np.ndarray, bits: int) -> np.ndarray:
+    info = np.finfo(values.dtype)
+    if bits >= info.nmant:
+        return values
+    rounded = np.asarray(numcodecs.BitRound(bits).encode(values.copy())).view(values.dtype)
+    rounded = rounded.reshape(values.shape)
+    # The error bound would not hold for these.
+    return np.where(
+        np.isfinite(values) & np.isfinite(rounded) & (abs(values) >= info.tiny), rounded, values
+    )
+
+
+def _compressor(dtype: str) -> dict[str, Any]:
+    size = 1 if dtype == "object" else np.dtype(dtype).itemsize
+    settings = {"cname": "zstd", "clevel": 1, "shuffle": "bitshuffle", "blocksize": 2**20}
+    return {"name": "blosc", "configuration": {**settings, "typesize": size}}
+
+
+def _relaid(spec: ArraySpec, shape: tuple[int, ...], shard_bytes: int) -> ArraySpec:
+    """Shards are made of the source's chunk columns, so that each is decoded once."""
+    spec = replace(spec, compressor=_compressor(spec.dtype))
+    if spec.dims[:2] != SAMPLE_DIMS:
+        return replace(spec, shape=shape)
+    itemsize, unit = np.dtype(spec.dtype).itemsize, spec.chunks[2:]
+    chains = spec.shards[0]
+    fitting = shard_bytes // (chains * math.prod(unit) * itemsize)
+    rows = min(_DRAWS_A_CHUNK, fitting)
+    rows = max(1, min(shape[1], max(spec.chunks[1], rows - rows % spec.chunks[1])))
+    block = (chains, rows, *tile(shape[2:], fitting // rows, unit))
+    chunks, shards = plan_fixed(shape, itemsize, block, 2)
+    order = (*range(2, len(shape)), 0, 1) if len(shape) > 2 else None
+    shape = spec.shape if spec.role == "draws" else shape
+    return replace(spec, shape=shape, chunks=chunks, shards=shards, order=order)
+
+
+def archived_manifest(
+    source: Source,
+    manifest: Manifest,
+    records: dict[int, Record],
+    choices: Choices,
+    shard_bytes: int,
+) -> Manifest:
+    known = [spec.name for spec in manifest.groups["posterior"].draws]
+    wanted = known if choices.var_names is None else choices.var_names
+    if not wanted or not set(wanted) <= set(known):
+        raise InvalidInputError(
+            f"{source.path}: choose var_names among {known[:50]}, not {list(wanted)}."
+        )
+    longest = max((max(choices.counts(record.counts)) for record in records.values()), default=0)
+    dropped, origin, groups = set(known) - set(wanted), {}, {}
+    for kind, group in manifest.groups.items():
+        kept = [s for s in group.draws if kind != "posterior" or s.name not in dropped]
+        origin[kind] = manifest.origin.get(kind) or group.to_json()
+        relaid = [_relaid(s, (s.shape[0], longest, *s.shape[2:]), shard_bytes) for s in kept]
+        groups[kind] = replace(group, arrays=(*relaid, *group.fixed))
+    bits = choices.mantissa_bits
+    provenance = {
+        "created_at": datetime.datetime.now(datetime.UTC).isoformat(),
+        "tracestore_version": version("tracestore"),
+        **vars(choices),
+        "max_relative_error": 0.0 if bits is None else 2.0 ** -(bits + 1),
+    }
+    if "archive" in manifest.attrs:  # what an earlier archive lost stays on record
+        provenance["earlier"] = unpack(manifest.attrs["archive"])
+    identity = manifest.identity if choices.is_full else {"the run": "a partial archive"}
+    attrs = manifest.attrs | {"archive": pack(provenance)}
+    return replace(manifest, groups=groups, origin=origin, identity=identity, attrs=attrs)
+
+
+def archived_record(record: Record, choices: Choices) -> Record:
+    record = replace(record, rewinds=())
+    if choices.is_full:
+        return record
+    counts, expected = choices.counts(record.counts), choices.counts(record.expected)
+    return replace(
+        record, counts=counts, expected=expected, checkpoint=None, checkpoint_counts=Counts()
+    )
+
+
+def draw_shards(
+    source: Source,
+    manifest: Manifest,
+    records: dict[int, Record],
+    target: Source,
+    archived: Manifest,
+    choices: Choices,
+) -> Iterator[Shard]:
+    epochs = {slot: len(record.rewinds) for slot, record in records.items()}
+    for (name, warmup, old), (_, _, new) in zip(manifest.phases(), archived.phases(), strict=True):
+        specs = {spec.name: spec for spec in old.arrays}
+        for spec in new.arrays:
+            arrays = (
+                StoredArray(source, name, old.uid, specs[spec.name], epochs),
+                StoredArray(target, name, new.uid, spec),
+            )
+            if spec.role != "draws":
+                yield from _whole(Copy(*arrays, (1,) * len(spec.shape)))
+                continue
+            bits = choices.mantissa_bits if name.endswith("posterior") else None
+            copy = Copy(*arrays, (1, choices.thin, *(1 for _ in spec.shape[2:])), bits)
+            for slot, record in records.items():
+                shape = (manifest.chains, choices.counts(record.counts)[warmup], *spec.shape[2:])
+                for rest in np.ndindex(replace(spec, shape=shape).shard_grid[1:]):
+                    yield copy, (slot // manifest.writer_chains, *rest), shape
+
+
+def saved_shards(
+    source: Source, name: str, group: GroupSpec, target: Source, choices: Choices, shard_bytes: int
+) -> tuple[GroupSpec, list[Shard]]:
+    thin = 1 if name.startswith("prior") else choices.thin
+    staging, specs, shards = catalog.staging_of(source, name, group), [], []
+    for old in group.arrays:
+        steps = tuple(thin if dim == "draw" else 1 for dim in old.dims)
+        shape = tuple(-(-size // step) for size, step in zip(old.shape, steps, strict=True))
+        specs.append(_relaid(old, shape, shard_bytes))
+        arrays = (
+            StoredArray(source, name, group.uid, old, {}, staging),
+            StoredArray(target, name, group.uid, specs[-1]),
+        )
+        shards += _whole(Copy(*arrays, steps))
+    return replace(group, arrays=tuple(specs)), shards
+
+
+def _whole(copy: Copy) -> list[Shard]:
+    spec = copy.target.spec
+    return [(copy, position, spec.shape) for position in np.ndindex(spec.shard_grid)]

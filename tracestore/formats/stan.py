@@ -1,0 +1,38 @@
+"""Stan CSV files, one for each chain."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tracestore.errors import InvalidInputError, TraceWarning
+from tracestore.formats import text
+from tracestore.formats.columns import Block
+from tracestore.formats.importing import Import
+from tracestore.formats.stan_csv import StanCsv
+
+
+def read_stan(files: Sequence[Path], memory: int) -> Import:
+    with text.open_bytes(files[0]) as stream:
+        first = StanCsv(stream, files[0], memory)
+
+    def blocks(chain: int) -> Iterator[Block]:
+        file, rows = files[chain], [0, 0]
+        with text.open_bytes(file) as stream:
+            csv = StanCsv(stream, file, memory)
+            if csv.method in ("optimize", "diagnose", "log_prob"):
+                raise InvalidInputError(f"{csv.here}: Stan's {csv.method} method gives no draws.")
+            if csv.names != first.names:
+                raise InvalidInputError(
+                    f"{csv.here}: the columns differ from those of {files[0]}. Import the chains "
+                    "of one fit at a time."
+                )
+            for block in csv.blocks():
+                rows[block.warmup] += len(next(iter(block.values.values())))
+                yield block
+        if not any(rows):
+            raise InvalidInputError(f"{csv.here}: the file ends with no draws.")
+        if csv.n_draws not in (None, rows[0]):
+            message = f"{file} has {rows[0]} draws, where its header announces {csv.n_draws}."
+            warnings.warn(message, TraceWarning, stacklevel=2)
+
+    return Import(len(files), blocks, first.n_draws, attrs=first.attrs)

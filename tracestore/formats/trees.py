@@ -1,0 +1,127 @@
+"""Groups of labelled arrays in ArviZ's schema, from netCDF or from Zarr."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tracestore.errors import InvalidInputError
+from tracestore.formats import limits
+from tracestore.formats.columns import Block
+from tracestore.formats.importing import Import
+from tracestore.formats.rereading import by_draws
+from tracestore.store.catalog import DRAW_GROUPS, KINDS, group_name
+from tracestore.store.schema import SAMPLE_DIMS
+
+_MOST_SEPARATE_CHAINS = 32
+
+
+def read_tree(
+    groups: Mapping[str, xr.Dataset],
+    where: Path,
+    memory: int,
+    scratch: Path,
+    lengths: np.ndarray | None = None,
+) -> Import:
+    """`lengths` has the real kept and warm-up draws of each chain, if arrays are longer."""
+    groups = {name.strip("/").replace("/", "_"): group for name, group in groups.items()}
+    root = groups.pop("", xr.Dataset())
+    groups.setdefault("posterior", root)
+    sampled = {name: _sampled(groups[name], where) for name in DRAW_GROUPS if name in groups}
+    if not sampled["posterior"]:
+        raise InvalidInputError(
+            f"{where} has no posterior variable with chain and draw dimensions."
+        )
+    chains, draws = next(iter(sampled["posterior"].values())).shape[:2]
+    limits.check_limit(where, "the number of chains", chains, limits.MAX_IMPORTED_CHAINS)
+    _set_aside_misfits(sampled)
+    warmup = groups["warmup_posterior"].sizes["draw"] if "warmup_posterior" in sampled else 0
+    counts = np.tile([draws, warmup], (chains, 1)) if lengths is None else lengths
+    together = chains > _MOST_SEPARATE_CHAINS and bool((counts == counts[0]).all())
+    size = sum(v[0, 0].nbytes for kind in KINDS for v in sampled.get(kind, {}).values() if v.size)
+    limits.check_limit(where, "the size of a draw", size, limits.MAX_DRAW_BYTES)
+    width = chains if together else 1
+    step = max(1, memory // (12 * width * max(size, 1)))
+    arrays = {
+        group: {
+            name: by_draws(variable, _chunks(variable), (width, step), memory // 8, scratch)
+            if variable[:width].nbytes > memory // 12
+            else variable
+            for name, variable in variables.items()
+        }
+        for group, variables in sampled.items()
+    }
+
+    def blocks(chain: Any) -> Iterator[Block]:
+        rows = slice(None) if together else chain
+        for is_warmup in (True, False):
+            count = counts[0 if together else chain, int(is_warmup)]
+            for start in range(0, count, step):
+                region = rows, slice(start, min(start + step, count))
+                found = (arrays.get(group_name(kind, is_warmup), {}) for kind in KINDS)
+                values, stats = (
+                    {n: np.asarray(x[region]) for n, x in each.items()} for each in found
+                )
+                yield Block(values, stats, is_warmup)
+
+    kinds = [kind for kind in reversed(KINDS) if kind in sampled]
+    return Import(
+        *(chains, blocks, int(counts[:, 0].max()), together),
+        coords={
+            str(d): i for k in kinds for d, i in groups[k].indexes.items() if d not in SAMPLE_DIMS
+        },
+        dims={
+            name: variable.dims[2:] for kind in kinds for name, variable in sampled[kind].items()
+        },
+        attrs={**root.attrs, **groups["posterior"].attrs},
+        variable_attrs={k: {name: v.attrs for name, v in sampled[k].items()} for k in kinds},
+        groups=dict(_others(groups, sampled)),
+    )
+
+
+def _sampled(group: xr.Dataset, where: Path) -> dict[str, xr.Variable]:
+    found = {}
+    for name in group.data_vars:
+        variable = group.variables[name]
+        if set(SAMPLE_DIMS) <= set(variable.dims) and variable.dtype.kind in "biufc":
+            chunk = int(np.prod(_chunks(variable), dtype=float)) * variable.dtype.itemsize
+            limits.check_limit(where, f"a chunk of {name!r}", chunk, limits.MAX_FOREIGN_CHUNK_BYTES)
+            is_ordered = variable.dims[:2] == SAMPLE_DIMS
+            found[str(name)] = variable if is_ordered else variable.transpose(*SAMPLE_DIMS, ...)
+    return found
+
+
+def _chunks(variable: xr.Variable) -> tuple[int, ...]:
+    preferred = variable.encoding.get("preferred_chunks", {})
+    return tuple(int(np.max(preferred.get(dim, 1))) for dim in variable.dims)
+
+
+def _set_aside_misfits(sampled: dict[str, dict[str, xr.Variable]]) -> None:
+    """A run's stats match its draws, and its warm-up has the variables of its kept draws."""
+
+    def sizes(name: str) -> set[tuple[int, ...]]:
+        return {variable.shape[:2] for variable in sampled.get(name, {}).values()}
+
+    def schema(name: str) -> dict[str, Any]:
+        return {n: (v.shape[:1], v.shape[2:], v.dtype) for n, v in sampled.get(name, {}).items()}
+
+    if sizes("sample_stats") != sizes("posterior"):
+        sampled.pop("sample_stats", None)
+    is_even = len(sizes("warmup_posterior") | sizes("warmup_sample_stats")) == 1
+    if not is_even or any(schema(kind) != schema(group_name(kind, True)) for kind in KINDS):
+        for kind in KINDS:
+            sampled.pop(group_name(kind, True), None)
+
+
+def _others(
+    groups: Mapping[str, xr.Dataset], sampled: Mapping[str, Mapping[str, Any]]
+) -> Iterator[tuple[str, xr.Dataset]]:
+    for name, group in groups.items():
+        if name in DRAW_GROUPS:
+            group = group.drop_vars(sampled.get(name, ())).reset_coords()
+            name = f"other_{name}"
+        if group.data_vars:
+            numbered = {d: np.arange(group.sizes[d]) for d in SAMPLE_DIMS if d in group.dims}
+            yield name, group.assign_coords(numbered)

@@ -1,0 +1,138 @@
+"""Other tools' Zarr: ArviZ's, and PyMC's and nutpie's, which may be unfinished."""
+
+import json
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from tracestore.errors import TraceWarning
+from tracestore.formats.importing import Import
+from tracestore.formats.trees import read_tree
+from tracestore.store.catalog import KINDS, group_name
+from tracestore.store.foreign import open_zarr_groups
+
+# PyMC's and nutpie's names for ArviZ's.
+ARVIZ_NAMES = {
+    "model_logp": "lp",
+    "logp": "lp",
+    "mean_tree_accept": "acceptance_rate",
+    "depth": "tree_depth",
+    "tree_size": "n_steps",
+    "maxdepth_reached": "reached_max_treedepth",
+}
+
+type Groups = dict[str, xr.Dataset]
+
+
+def read_zarr(path: Path, memory: int, scratch: Path, *, save_warmup: bool = True) -> Import:
+    groups, lengths = open_zarr_groups(path), None
+    if "_sampling_state" in groups:
+        lengths = _tidy_pymc(groups)
+    elif groups[""].attrs.get("sampler") == "nuts-rs":
+        lengths = _tidy_nutpie(groups, path)
+    if lengths is not None:
+        if (lengths[:, 0] < groups["posterior"].sizes["draw"]).any():
+            message = f"{path} is unfinished. Its chains have {lengths[:, 0].tolist()} whole draws."
+            warnings.warn(message, TraceWarning, stacklevel=4)
+        lengths[:, 1] *= save_warmup
+    return read_tree(groups, path, memory, scratch, lengths)
+
+
+def _tidy_pymc(groups: Groups) -> np.ndarray:
+    state = groups.pop("_sampling_state")
+    done, tune = state["draw_idx"].values.clip(0), int(state["tuning_steps"])
+    lengths = np.stack([(done - tune).clip(0), done.clip(0, tune)], axis=1)
+    for name in (*KINDS, "unconstrained_posterior"):
+        if name in groups and tune and f"warmup_{name}" not in groups:
+            groups[f"warmup_{name}"] = groups[name].isel(draw=slice(tune))
+            groups[name] = groups[name].isel(draw=slice(tune, None))
+    for warmup in (False, True):
+        if (name := group_name("sample_stats", warmup)) in groups:
+            groups[name] = _pymc_stats(groups[name])
+        if (name := group_name("unconstrained_posterior", warmup)) in groups:
+            counts = lengths[:, int(warmup)]
+            chains = np.flatnonzero(counts)
+            groups[name] = groups[name].isel(
+                chain=chains, draw=slice(min(counts[chains], default=0))
+            )
+    groups["posterior"].attrs |= {"inference_library": "pymc", "tuning_steps": tune}
+    return lengths
+
+
+def _pymc_stats(stats: xr.Dataset) -> xr.Dataset:
+    """One variable for each stat, with a last axis if several step methods give it."""
+    found: dict[str, list[xr.Variable]] = {}
+    for column in sorted(map(str, stats.data_vars), key=lambda name: (len(name), name)):
+        name = re.sub(r"^sampler_\d+__", "", column)
+        if name not in ("tune", "in_warmup") and not name.startswith("warning"):
+            found.setdefault(ARVIZ_NAMES.get(name, name), []).append(stats.variables[column])
+    return xr.Dataset(
+        {
+            name: each[0]
+            if len(each) == 1
+            else xr.Variable.concat(each, f"{name}_dim_0").transpose("chain", "draw", ...)
+            for name, each in found.items()
+        }
+    )
+
+
+def _tidy_nutpie(groups: Groups, path: Path) -> np.ndarray:
+    lengths = np.stack([_nutpie_lengths(groups, path, warmup) for warmup in (False, True)], axis=1)
+    for warmup in (False, True):
+        values, stats = (group_name(kind, warmup) for kind in KINDS)
+        transformed = [name for name in groups[values].data_vars if str(name).endswith("__")]
+        groups[values] = groups[values].drop_vars(transformed)
+        # nutpie makes arrays for every stat that it could have been asked to store.
+        unused = [
+            name
+            for name, stat in groups[stats].data_vars.items()
+            if name == "tuning"
+            or (stat.ndim > 2 and not _has_chunks(path, "sample_stats", str(name)))
+        ]
+        kept = groups[stats].drop_vars(unused)
+        groups[stats] = kept.rename({old: new for old, new in ARVIZ_NAMES.items() if old in kept})
+    groups[""].attrs["inference_library"] = "nutpie"
+    return lengths
+
+
+def _has_chunks(path: Path, kind: str, name: str) -> bool:
+    return any((path / group_name(kind, warmup) / name / "c").exists() for warmup in (False, True))
+
+
+def _nutpie_lengths(groups: Groups, path: Path, warmup: bool) -> np.ndarray:
+    """nutpie marks no progress, but an unwritten log-density reads as NaN and a real one never."""
+    logp = groups[group_name("sample_stats", warmup)]["logp"]
+    lengths = np.isfinite(logp.values).cumprod(axis=1).sum(axis=1)
+    rows = logp.encoding["preferred_chunks"]["draw"]
+    if _was_finalised(path):
+        return lengths
+    for chain in range(len(lengths)):
+        for kind in KINDS:
+            group = group_name(kind, warmup)
+            for name, array in groups[group].data_vars.items():
+                if array.dtype.kind == "f" and _has_chunks(path, kind, str(name)):
+                    folder = path / group / str(name) / "c" / str(chain)
+                    whole = 0
+                    while whole * rows < lengths[chain] and _is_written(folder / str(whole)):
+                        whole += 1
+                    lengths[chain] = min(lengths[chain], whole * rows)
+    # A missing chunk of integers may be zeros or unwritten, so the last one goes too.
+    return np.where(warmup & (lengths == logp.sizes["draw"]), lengths, (lengths - rows).clip(0))
+
+
+def _is_written(chunk: Path) -> bool:
+    return chunk.is_file() or any(
+        file.name.isdecimal() and file.is_file() for file in chunk.rglob("*")
+    )
+
+
+def _was_finalised(path: Path) -> bool:
+    """On finishing, nutpie cuts its lists of events down from the number of draws."""
+    shapes = [
+        json.loads((path / "sample_stats" / name / "zarr.json").read_bytes())["shape"]
+        for name in ("logp", "divergence_draw", "transformation_update_id")
+    ]
+    return any(shape[1] < shapes[0][1] for shape in shapes[1:]) or shapes[0][1] == 0

@@ -1,0 +1,42 @@
+"""Finding out whether a model really treats its observations one by one."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tracestore.errors import TraceWarning
+from tracestore.predictive.blocks import Observations
+
+
+def splits(
+    evaluate: Callable[[Mapping[str, Any]], Mapping[str, Any]], data: Mapping[str, Any]
+) -> bool:
+    """Whether both ends of the data give alone what they give within the whole. Warns if not."""
+    observations, whole = Observations.of(data), evaluate(data)
+    size = min(observations.tile, max(1, observations.count // 2))
+    try:
+        for span in (slice(size), slice(-size, None)):
+            for name, values in evaluate(observations.part(span).data).items():
+                expected = np.asarray(whole[name])
+                if (
+                    expected.shape[:1] != (observations.count,)
+                    or np.shape(values) != expected[span].shape
+                ):
+                    raise ValueError(f"{name!r} does not have the observations as its first axis")
+                if not np.allclose(values, expected[span], 1e-4, 1e-5, equal_nan=True):
+                    raise ValueError(f"{name!r} depends on other observations")
+    except (ValueError, TypeError, IndexError, AssertionError) as error:
+        decline(str(error).partition("\n")[0])
+        return False
+    return True
+
+
+def decline(reason: str) -> None:
+    warnings.warn(
+        f"The model cannot be split over observations ({reason}). Each draw is computed whole, and "
+        "per-observation statistics go through a temporary file.",
+        TraceWarning,
+        stacklevel=5,
+    )

@@ -1,0 +1,211 @@
+"""Lazy results of a NumPyro model, and draws from a guide."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import xarray as xr
+from numpyro import handlers
+from numpyro.primitives import Messenger
+
+from tracestore.errors import InvalidInputError
+from tracestore.predictive.functions import mapped
+from tracestore.predictive.inputs import Draws, Posterior
+from tracestore.predictive.splitting import decline, splits
+from tracestore.samplers._jax_blocks import Kernel
+from tracestore.samplers._jax_driver import Job
+from tracestore.samplers._numpyro_model import is_factor, outline
+from tracestore.store.trace import ZarrTrace
+
+type Model = Callable[..., Any]
+
+
+def posterior_predictive(idata: Any, model: Model, **options: Any) -> xr.Dataset:
+    """Draws of the observed sites, and of any site that the posterior lacks.
+
+    Args:
+        idata: A path, a tree or a Dataset.
+        args, kwargs: The model's arguments, which may be new data. Observed values are not used.
+        var_names: The sites to return instead.
+        per_observation: Names of the model's arguments that have a row for each observation.
+        random_seed, dims, coords, memory: As in `ts.predict`.
+    """
+    return _Request(Posterior.of(idata), model, "predictive", **options).dataset()
+
+
+def log_likelihood(idata: Any, model: Model, **options: Any) -> xr.Dataset:
+    """The pointwise log-density of each observed site. Options are `posterior_predictive`'s."""
+    return _Request(Posterior.of(idata), model, "log_likelihood", **options).dataset()
+
+
+def deterministics(idata: Any, model: Model, **options: Any) -> xr.Dataset:
+    """The deterministic sites. Options are `posterior_predictive`'s."""
+    return _Request(Posterior.of(idata), model, "deterministic", **options).dataset()
+
+
+def prior_predictive(model: Model, draws: int = 500, **options: Any) -> xr.Dataset:
+    """One chain of every site, from the prior. Options are `posterior_predictive`'s."""
+    return _Request(Posterior.empty(draws), model, "prior", **options).dataset()
+
+
+class _Unobserved(Messenger):
+    """Has observed sites drawn anew, in the shape of their data."""
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["is_observed"] and not is_factor(msg):
+            fn, shape = msg["fn"], jnp.shape(msg["value"])
+            batch = jnp.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
+            msg.update(fn=fn.expand(batch), value=None, is_observed=False)
+
+
+@dataclass
+class _Request:
+    posterior: Posterior
+    model: Model
+    kind: str
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] | None = None
+    var_names: Sequence[str] | None = None
+    per_observation: Sequence[str] = ()
+    random_seed: Any = None
+    dims: Mapping[str, Any] | None = None
+    coords: Mapping[str, Any] | None = None
+    memory: int | str = "256MB"
+
+    def dataset(self) -> xr.Dataset:
+        model = outline(self.model, self.args, self.kwargs or {})
+        sites, stored = model.sites, self.posterior.shapes
+        latent = [n for n, site in sites.items() if not (site.is_observed or site.is_deterministic)]
+        drawn = [name for name in latent if name not in stored]
+        self._given = {name for name in latent if name in stored}
+        for name in self._given:
+            if stored[name] != sites[name].shape:
+                raise InvalidInputError(
+                    f"{name!r} has shape {stored[name]} in the posterior and {sites[name].shape} in "
+                    "the model. To draw it anew, drop it from the posterior that you pass."
+                )
+        self._is_random = self.kind in ("predictive", "prior")
+        if drawn and not self._is_random:
+            raise InvalidInputError(
+                f"The posterior lacks {drawn[0]!r}, and the model's arguments give it no data."
+            )
+        observed = [name for name, site in sites.items() if site.is_observed]
+        usual = {
+            "predictive": [*observed, *drawn],
+            "log_likelihood": observed,
+            "deterministic": [name for name, site in sites.items() if site.is_deterministic],
+            "prior": list(sites),
+        }[self.kind]
+        self._names = usual if self.var_names is None else list(self.var_names)
+        allowed = sites if self._is_random else usual
+        if not self._names or not set(self._names) <= set(allowed):
+            raise InvalidInputError(f"Choose var_names among {list(allowed)}, not {self._names}.")
+        dims = model.dims
+        if self.kind == "log_likelihood":  # a density has no event axes
+            dims = {name: axes[: len(axes) - sites[name].event_axes] for name, axes in dims.items()}
+        return mapped(
+            *(
+                self.posterior,
+                self._evaluate,
+                self.random_seed,
+                self._split(drawn),
+                "jax",
+                self.memory,
+            ),
+            dims={**dims, **(self.dims or {})},
+            coords=self.coords or {},
+        )
+
+    def _trace(self, key: Any, draw: Any, data: Mapping[str, Any], fixed: Mapping[str, Any]) -> Any:
+        call = inspect.signature(self.model).bind(*self.args, **self.kwargs or {})
+        call.arguments.update(data)
+        model = _Unobserved(self.model) if self._is_random else self.model
+        values = {name: draw[name] for name in self._given} | dict(fixed)
+        given = handlers.substitute(model, values)
+        return handlers.trace(handlers.seed(given, key)).get_trace(*call.args, **call.kwargs)
+
+    def _evaluate(
+        self, key: Any, draw: Any, data: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        sites = self._trace(key, draw, data or {}, {})
+        if self.kind == "log_likelihood":
+            return {name: sites[name]["fn"].log_prob(sites[name]["value"]) for name in self._names}
+        return {name: sites[name]["value"] for name in self._names}
+
+    def _split(self, drawn: list[str]) -> dict[str, Any] | None:
+        given = inspect.signature(self.model).bind(*self.args, **self.kwargs or {}).arguments
+        if unknown := [name for name in self.per_observation if name not in given]:
+            raise InvalidInputError(
+                f"per_observation has {unknown[0]!r}, which is not among {list(given)}."
+            )
+        data = {name: given[name] for name in self.per_observation if given[name] is not None}
+        if not data:
+            return None
+        if shared := [name for name in drawn if name not in self._names]:
+            decline(f"{shared[0]!r} would be drawn again for each part")
+            return None
+        first, key = Draws(self.posterior, slice(1), slice(1)), jax.random.key(0)
+        draw = {name: first[name][0] for name in self._given}
+        if not self._is_random:
+            return data if splits(lambda part: self._evaluate(key, draw, part), data) else None
+
+        # Random numbers differ between a part and the whole, but their densities must not.
+        def densities(part: Mapping[str, Any]) -> dict[str, Any]:
+            sites = self._trace(key, draw, part["data"], part["values"])
+            return {
+                name: site["fn"].log_prob(site["value"]) if "fn" in site else site["value"]
+                for name, site in sites.items()
+                if name in self._names
+            }
+
+        values = self._evaluate(key, draw)
+        if odd := [
+            n for n, x in values.items() if x.shape[:1] != (len(next(iter(data.values()))),)
+        ]:
+            decline(f"{odd[0]!r} does not have the observations as its first axis")
+            return None
+        return data if splits(densities, {"data": data, "values": values}) else None
+
+
+def sample_guide(
+    guide: Model,
+    params: Mapping[str, Any],
+    key: Any,
+    *,
+    draws: int,
+    trace: ZarrTrace,
+    model: Model | None = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    progress_bar: bool = True,
+) -> xr.DataTree:
+    """Store draws from a fitted SVI guide, and return the lazy tree.
+
+    Args:
+        params: `SVIRunResult.params`.
+        model: Gives deterministic sites, dims and observed data. An autoguide knows its own.
+    """
+    model, keywords = model or getattr(guide, "model", None), kwargs or {}
+
+    def latents(function: Model, key: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+        run = handlers.seed(handlers.substitute(function, {**params, **values}), key)
+        return {
+            name: site["value"]
+            for name, site in handlers.trace(run).get_trace(*args, **keywords).items()
+            if site["type"] in ("sample", "deterministic")
+            and not (site.get("is_observed") or site.get("infer", {}).get("is_auxiliary"))
+        }
+
+    def step(carry: Any, index: Any, _: Any) -> tuple[Any, Any]:
+        guide_key, model_key = jax.random.split(jax.random.fold_in(carry[0], index))
+        values = latents(guide, guide_key, {})
+        return carry, latents(model, model_key, values) if model else values
+
+    kernel = Kernel(step, lambda carry, values, _: (values, {}))
+    job = Job(trace=trace, draws=draws, progress_bar=progress_bar)
+    return job.run(
+        "numpyro", kernel, lambda *carry: carry, (), key, model=outline(model, args, keywords)
+    )

@@ -1,0 +1,65 @@
+"""Draws from a PyMC approximation, straight to disk."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.util import _get_seeds_per_chain
+
+from tracestore.api import open as open_tree
+from tracestore.errors import InvalidInputError
+from tracestore.samplers._arguments import check_counts
+from tracestore.samplers._identity import digest, library_attrs
+from tracestore.samplers._progress import progress
+from tracestore.samplers._pymc_model import labels_of, model_identity, store_data
+from tracestore.samplers._pymc_rows import Rows
+from tracestore.store.trace import ZarrTrace
+
+# Not taken from `memory`: a full-rank product is rounded differently for other batch sizes.
+_BATCH_VALUES = 2**18
+
+
+def sample_approx(
+    approx: Any,
+    draws: int = 500,
+    *,
+    trace: ZarrTrace,
+    random_seed: Any = None,
+    var_names: Sequence[str] | None = None,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """Store the draws of `approx.sample(draws, random_seed=...)`, and return the lazy tree."""
+    check_counts(trace, draws=(draws, 1))
+    model = pm.Model.get_context(error_if_none=False) or approx.model
+    seed = None if random_seed is None else int(_get_seeds_per_chain(random_seed, 1)[0])
+    variables = [v for v in model.unobserved_value_vars if var_names is None or v.name in var_names]
+    if unknown := set(var_names or ()) - {variable.name for variable in variables}:
+        raise InvalidInputError(f"var_names has {sorted(unknown)}, which the model does not.")
+    size = max(1, _BATCH_VALUES // int(approx.ddim))
+    batch = approx.sample_dict_fn(min(size, draws), random_seed=seed)
+    rows = Rows(model, variables, {name: np.asarray(x[0]) for name, x in batch.items()}, (), False)
+    recording = trace._begin(
+        chains=1,
+        draws=draws,
+        exact=False,  # drawing again costs little beside the deterministics, so nothing is saved
+        identity={
+            "the sampler": "pymc approximation",
+            **model_identity(model),
+            "the fitted parameters": digest([each.get_value() for each in approx.params]),
+            "random_seed": seed,
+            "var_names": rows.names,
+        },
+        attrs=library_attrs("pymc", random_seed=seed),
+        **labels_of(model),
+    )
+    store_data(recording, model)
+    with recording.writer(0) as writer, progress(draws, show=progressbar) as advance:
+        advance(writer.n_draws, skipped=True)
+        for start in range(0, draws if writer.n_draws < draws else 0, size):
+            batch = approx.sample_dict_fn(min(size, draws - start)) if start else batch
+            for row in range(writer.n_draws - start, min(size, draws - start)):
+                writer.append(rows.values({name: np.asarray(x[row]) for name, x in batch.items()}))
+                advance(1)
+    return open_tree(trace)

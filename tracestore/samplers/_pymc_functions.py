@@ -1,0 +1,86 @@
+"""A PyMC model compiled into a function of one draw, whose data are inputs."""
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+from pymc.logprob.basic import conditional_logp
+from pymc.pytensorf import compile as compile_graph
+from pymc.pytensorf import find_rng_nodes
+from pytensor.compile import SharedVariable
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
+
+_compiled: weakref.WeakKeyDictionary[Any, dict[Any, "Compiled"]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()  # a PyTensor function has one set of buffers, and holds the GIL anyway
+
+
+class Compiled:
+    """Data are inputs, so `pm.set_data` neither recompiles it nor changes an earlier result.
+
+    Attributes:
+        needed: The given variables that the outputs depend on.
+        shared: The model's containers of data and of dimension lengths, in the order of inputs.
+    """
+
+    def __init__(self, model: Any, outputs: dict[str, Any], given: Mapping[str, Any]) -> None:
+        self.names = list(outputs)
+        reached = list(ancestors(outputs.values(), blockers=given.values()))
+        seen, generators = set(reached), find_rng_nodes(list(outputs.values()))
+        self.needed = [name for name, variable in given.items() if variable in seen]
+        self.shared = [v for v in reached if isinstance(v, SharedVariable) and v not in generators]
+        self._generators = [
+            pytensor.shared(np.random.default_rng()) for v in generators if v in seen
+        ]
+        originals = [*(given[name] for name in self.needed), *self.shared]
+        inputs = [variable.type() for variable in originals]
+        self._types = [variable.type for variable in inputs]
+        replaced = [*originals, *(v for v in generators if v in seen)]
+        graph = clone_replace(
+            list(outputs.values()), dict(zip(replaced, inputs + self._generators, strict=True))
+        )
+        with model:
+            self._function = compile_graph(
+                inputs, graph, on_unused_input="ignore", accept_inplace=True
+            )
+        self._function.trust_input = True
+
+    def __call__(
+        self, generator: np.random.Generator | None, draw: Mapping[str, Any], data: Sequence[Any]
+    ) -> dict[str, np.ndarray]:
+        values = [*(draw[name] for name in self.needed), *data]
+        inputs = [
+            kind.filter(x, allow_downcast=True) for kind, x in zip(self._types, values, strict=True)
+        ]
+        with _lock:
+            if generator is not None and self._generators:
+                streams = [generator, *generator.spawn(len(self._generators) - 1)]
+                for container, stream in zip(self._generators, streams, strict=True):
+                    container.set_value(stream, borrow=True)
+            return dict(zip(self.names, self._function(*inputs), strict=True))
+
+
+def forward(model: Any, names: Sequence[str], given: Sequence[str]) -> Compiled:
+    """The named variables, with the `given` ones fixed and the other random ones drawn."""
+    known = _compiled.setdefault(model, {})
+    if (key := ("forward", *names, None, *given)) not in known:
+        outputs = {name: model[name] for name in names}
+        known[key] = Compiled(model, outputs, {name: model[name] for name in given})
+    return known[key]
+
+
+def density(model: Any, names: Sequence[str]) -> Compiled:
+    """The pointwise log-density of the named variables, given the values of all random ones."""
+    known = _compiled.setdefault(model, {})
+    if (key := ("density", *names)) not in known:
+        values = {
+            rv: rv.type.clone(shape=(None,) * rv.ndim)() if rv.name in names else rv.type()
+            for rv in model.basic_RVs
+        }
+        terms = conditional_logp(values, warn_rvs=False)
+        outputs = {name: terms[values[model[name]]] for name in names}
+        known[key] = Compiled(model, outputs, {rv.name: value for rv, value in values.items()})
+    return known[key]

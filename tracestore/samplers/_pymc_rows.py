@@ -1,0 +1,39 @@
+"""One PyMC draw as a run stores it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pymc.backends.ndarray import NDArray
+from pymc.util import get_default_varnames
+
+from tracestore.formats.zarr_stores import ARVIZ_NAMES
+
+
+class Rows:
+    """From an unconstrained point and each step's stats to what ArviZ would be given."""
+
+    def __init__(
+        self, model: Any, variables: Any, point: Any, stats_dtypes: Sequence[Any], transformed: bool
+    ) -> None:
+        stock = NDArray(model=model, vars=variables, test_point=point)  # PyMC's own function
+        self._function, self._inputs = stock.fn, [each.name for each in model.value_vars]
+        self.names = list(get_default_varnames(stock.varnames, include_transformed=transformed))
+        self._outputs = [(name, stock.varnames.index(name)) for name in self.names]
+        self._stats: dict[str, list[tuple[int, Any]]] = {}
+        for position, dtypes in enumerate(stats_dtypes):
+            for name, dtype in dtypes.items():
+                if name not in ("tune", "in_warmup") and np.dtype(dtype).kind in "biuf":
+                    self._stats.setdefault(name, []).append((position, np.dtype(dtype).type))
+
+    def values(self, point: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Arrays that the next call overwrites."""
+        outputs = self._function(*[point[name] for name in self._inputs])
+        return {name: outputs[position] for name, position in self._outputs}
+
+    def stats(self, stats: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        row = {}
+        for name, owners in self._stats.items():
+            found = [cast(stats[position].get(name, 0)) for position, cast in owners]
+            row[ARVIZ_NAMES.get(name, name)] = found[0] if len(found) == 1 else np.array(found)
+        return row

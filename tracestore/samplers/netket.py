@@ -1,0 +1,190 @@
+"""NetKet: a sampler's configurations, and the history of an optimisation."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from tracestore.api import open as open_tree
+from tracestore.errors import InvalidInputError, _needs_extra
+from tracestore.predictive.pytrees import as_dict
+from tracestore.samplers._arguments import check_counts
+from tracestore.samplers._identity import digest, library_attrs
+from tracestore.samplers._progress import progress
+from tracestore.store import signals
+from tracestore.store.trace import ZarrTrace
+
+with _needs_extra("netket"):
+    import netket as nk
+
+__all__ = ["Recorder", "sample"]
+
+_LONGEST_BLOCK = 64
+
+
+def sample(
+    sampler: Any,
+    machine: Any,
+    parameters: Any,
+    *,
+    chain_length: int,
+    trace: ZarrTrace,
+    seed: int | None = None,
+    n_discard_per_chain: int = 0,
+    progress_bar: bool = True,
+) -> xr.DataTree:
+    """Store what `sampler.sample` gives from a new state with this seed, as `samples`."""
+    check_counts(
+        trace, chain_length=(chain_length, 1), n_discard_per_chain=(n_discard_per_chain, 0)
+    )
+    state = sampler.reset(machine, parameters, sampler.init_state(machine, parameters, seed=seed))
+    chains, total = sampler.n_batches, n_discard_per_chain + chain_length
+    recording = trace._begin(
+        chains=chains,
+        draws=chain_length,
+        identity={
+            **_identity(sampler, machine),
+            "the parameters": digest(jax.tree.leaves(parameters)),
+            "the seed": seed,
+            "n_discard_per_chain": n_discard_per_chain,
+        },
+        dims={"samples": ["site"]},
+        attrs=library_attrs("netket", random_seed=seed),
+    )
+    size = chains * (sampler.hilbert.size * np.dtype(sampler.dtype).itemsize + 8)
+    longest = max(1, min(_LONGEST_BLOCK, trace._settings.memory // (8 * size)))
+    with recording.writer(range(chains)) as writer, progress(total, show=progress_bar) as advance:
+        done, is_fast = writer.state["steps"] if writer.state else 0, False
+        state = _like(state, writer.state["leaves"]) if writer.state else state
+        advance(min(done, total), skipped=True)
+        while done < total:
+            # Two lengths only, as NetKet compiles for each.
+            length, began = longest if is_fast and total - done >= longest else 1, time.monotonic()
+            (samples, density), state = sampler.sample(
+                machine, parameters, state=state, chain_length=length, return_log_probabilities=True
+            )
+            values, stats = {"samples": np.asarray(samples)}, {"lp": np.asarray(density)}
+            skip = max(0, n_discard_per_chain - done)
+            done += length
+            with signals.uninterrupted():
+                if done <= length:
+                    writer._declare(*jax.tree.map(lambda x: x[:, 0], (values, stats)))
+                writer.extend(*jax.tree.map(lambda x, skip=skip: x[:, skip:], (values, stats)))
+                writer._mark({"steps": done, "leaves": jax.tree.leaves(state)})
+            is_fast = (time.monotonic() - began) * longest / length < writer._commit_every / 4
+            advance(length)
+    return open_tree(trace)
+
+
+class Recorder:
+    """Stores each iteration of an optimisation as a draw. Use it in a `with` block.
+
+    On a resumed trace it puts `vstate` back where the last recorded iteration left it.
+
+    Args:
+        vstate: The `MCState` that is being optimised.
+        state: The optimiser's first state, as a tree of arrays and numbers.
+        chain: Which of the trace's `chains` this process writes.
+        samples: Whether to store the configurations of each iteration.
+
+    Attributes:
+        iteration: How many have been recorded.
+        state: The optimiser's state after the last of them.
+    """
+
+    def __init__(
+        self,
+        trace: ZarrTrace,
+        vstate: Any,
+        *,
+        state: Any = None,
+        chain: int = 0,
+        samples: bool = True,
+    ) -> None:
+        check_counts(trace, chain=(chain, 0))
+        self._vstate, self._has_samples, self.state = vstate, samples, state
+        recording = trace._begin(
+            chains=trace._settings.chains or 1,
+            draws=None,
+            all_chains=False,
+            identity={**_identity(vstate.sampler, vstate.model), "n_samples": vstate.n_samples},
+            dims={"samples": ["walker", "step", "site"]},
+            attrs=library_attrs("netket"),
+        )
+        self._start = digest(jax.tree.leaves((vstate.variables, vstate.sampler_state)))
+        self._writer = recording.writer(chain)
+        if saved := self._writer.state:
+            if saved["start"] != self._start:
+                self.close()
+                raise InvalidInputError(
+                    f"{trace.path}: chain {chain} began with other parameters or another seed. "
+                    "Give MCState the same seed and sampler_seed, or choose another path."
+                )
+            current = vstate.variables, vstate.sampler_state, state
+            vstate.variables, vstate.sampler_state, self.state = _like(current, saved["leaves"])
+            vstate.reset()
+
+    @property
+    def iteration(self) -> int:
+        return self._writer.n_draws
+
+    def record(
+        self, energy: Any, *, state: Any = None, stats: Mapping[str, Any] | None = None
+    ) -> None:
+        """Store the parameters, their samples and `energy`, and end the iteration.
+
+        Args:
+            energy: What `vstate.expect` gave, or a number.
+            state: The optimiser's state from which the next iteration starts.
+        """
+        vstate, found = self._vstate, dict(stats or {})
+        values = {"parameters": as_dict(vstate.parameters, "parameters")}
+        if self._has_samples:
+            values["samples"] = vstate.samples
+        values["energy"] = energy.mean if isinstance(energy, nk.stats.Stats) else energy
+        if isinstance(energy, nk.stats.Stats):
+            found |= {"energy_error": energy.error_of_mean, "energy_variance": energy.variance}
+        if (rate := getattr(vstate.sampler_state, "acceptance", None)) is not None:
+            found["acceptance_rate"] = rate
+        vstate.reset()  # as a resumed run must, so that both draw the same samples next
+        self.state = self.state if state is None else state
+        leaves = jax.tree.leaves((vstate.variables, vstate.sampler_state, self.state))
+        copied = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+        with signals.uninterrupted():
+            self._writer.append(values, found)
+            self._writer._mark({"start": self._start, "leaves": copied})
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _identity(sampler: Any, machine: Any) -> dict[str, Any]:
+    parts = (type(sampler), type(getattr(sampler, "rule", None)), type(machine))
+    return {
+        "the sampler": " ".join(["netket", *(part.__name__ for part in parts)]),
+        "the Hilbert space": repr(sampler.hilbert),
+        "sweep_size": getattr(sampler, "sweep_size", None),
+    }
+
+
+def _like(template: Any, leaves: list[Any]) -> Any:
+    fresh, structure = jax.tree.flatten(template)
+    if len(fresh) != len(leaves):
+        raise InvalidInputError(
+            "The saved state has another structure than the one given as state=."
+        )
+    restored = [
+        jax.device_put(jnp.asarray(new), old.sharding) if isinstance(old, jax.Array) else new
+        for old, new in zip(fresh, leaves, strict=True)
+    ]
+    return jax.tree.unflatten(structure, restored)

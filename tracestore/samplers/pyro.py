@@ -1,0 +1,189 @@
+"""Pyro's NUTS and HMC. Each chain has a process, which writes its own draws."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tracestore.api import open as open_tree
+from tracestore.errors import InvalidInputError, _needs_extra
+from tracestore.samplers._arguments import check_counts
+from tracestore.samplers._identity import digest, library_attrs
+from tracestore.samplers._processes import run_in_processes
+from tracestore.samplers._progress import progress
+from tracestore.store.paths import Remote
+from tracestore.store.trace import ZarrTrace
+
+with _needs_extra("pyro"):
+    import pyro
+    import torch
+    from pyro.infer.autoguide.initialization import InitMessenger, init_to_feasible
+    from pyro.infer.mcmc.api import MAX_SEED
+    from pyro.poutine.util import site_is_subsample
+
+    from tracestore.samplers._pyro_chain import Chain
+
+__all__ = ["MCMC"]
+
+
+class MCMC:
+    """`pyro.infer.MCMC` with `trace=`. Seed it with `pyro.set_rng_seed`.
+
+    Args:
+        save_params: The sites to store. The default is all latent and deterministic ones.
+        save_warmup: Store warm-up draws too.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        num_samples: int,
+        warmup_steps: int | None = None,
+        initial_params: Mapping[str, Any] | None = None,
+        num_chains: int = 1,
+        *,
+        trace: ZarrTrace,
+        mp_context: str | None = None,
+        disable_progbar: bool = False,
+        save_params: Sequence[str] | None = None,
+        save_warmup: bool = False,
+    ) -> None:
+        warmup = num_samples if warmup_steps is None else warmup_steps
+        check_counts(
+            trace,
+            num_samples=(num_samples, 1),
+            warmup_steps=(warmup, 0),
+            num_chains=(num_chains, 1),
+        )
+        if not isinstance(kernel, pyro.infer.HMC):
+            raise InvalidInputError(
+                f"The kernel must be Pyro's NUTS or HMC, not {type(kernel).__name__}."
+            )
+        if kernel.model is None and initial_params is None:
+            raise InvalidInputError("A kernel with a potential_fn needs initial_params.")
+        if num_chains > 1 and any(len(x) != num_chains for x in (initial_params or {}).values()):
+            raise InvalidInputError("initial_params needs a leading axis of length num_chains.")
+        self.kernel, self.trace, self.num_chains = kernel, trace, num_chains
+        self.num_samples, self.warmup_steps = num_samples, warmup
+        self._initial_params, self._names, self._save_warmup = (
+            initial_params,
+            save_params,
+            save_warmup,
+        )
+        self._method = mp_context or ("spawn" if isinstance(trace.path, Remote) else None)
+        self._show = not disable_progbar
+
+    def run(self, *args: Any, **kwargs: Any) -> xr.DataTree:
+        """Sample, and return the lazy tree of `ts.open`."""
+        kernel, seed = self.kernel, torch.initial_seed()
+        sites = _sites(kernel.model, args, kwargs)
+        deterministic = [
+            name for name, site in sites.items() if site["infer"].get("_deterministic")
+        ]
+        observed = {
+            name: site["value"]
+            for name, site in sites.items()
+            if site["is_observed"]
+            and name not in deterministic
+            and not site["infer"].get("is_auxiliary")
+        }
+        if sites and (unknown := set(self._names or ()) - (sites.keys() - observed.keys())):
+            raise InvalidInputError(f"save_params has {sorted(unknown)}, which the model does not.")
+        priors = [s["fn"].log_prob(s["value"]) for s in sites.values() if not s["is_observed"]]
+        recording = self.trace._begin(
+            chains=self.num_chains,
+            draws=self.num_samples,
+            warmup=self.warmup_steps * self._save_warmup,
+            identity={
+                "the sampler": f"pyro {type(kernel).__name__}",
+                "the model": digest(
+                    [(n, type(s["fn"]), s["value"].shape) for n, s in sites.items()], priors
+                ),
+                "the data": digest(args, kwargs, observed),
+                "the seed": seed if seed <= MAX_SEED else None,  # torch's own are far larger
+                "the kernel's settings": digest(
+                    [
+                        getattr(kernel._adapter, name)
+                        for name in ("target_accept_prob", "dense_mass")
+                    ],
+                    [
+                        getattr(kernel, name, None)
+                        for name in ("_max_tree_depth", "trajectory_length")
+                    ],
+                ),
+                "initial_params": digest(self._initial_params),
+                "warmup_steps": self.warmup_steps,
+                "save_warmup": self._save_warmup,
+            },
+            dims={name: _plates(site) for name, site in sites.items()},
+            attrs=library_attrs("pyro-ppl", random_seed=seed, tuning_steps=self.warmup_steps),
+        )
+        recording.add_group("observed_data", observed)
+        wanted = [name for name in deterministic if name in (self._names or deterministic)]
+        counts = self.warmup_steps, self.num_samples, self._save_warmup
+        chain = Chain(recording, kernel, *counts, self._names, wanted, args, kwargs)
+        with progress(
+            self.num_chains * (self.warmup_steps + self.num_samples), show=self._show
+        ) as advance:
+            if self.num_chains == 1:
+                chain.run(0, self._initial_params, advance)
+            else:
+                settings = seed, torch.get_default_dtype(), self._initial_params
+                tasks = [
+                    partial(_run_seeded, chain, number, *settings)
+                    for number in range(self.num_chains)
+                ]
+                run_in_processes(tasks, self._method, advance)
+        return open_tree(self.trace)
+
+    def get_samples(self, group_by_chain: bool = False) -> dict[str, torch.Tensor]:
+        """Every draw, loaded into memory."""
+        posterior = open_tree(self.trace)["posterior"].data_vars
+        loaded = {str(name): torch.from_numpy(np.asarray(x)) for name, x in posterior.items()}
+        return loaded if group_by_chain else {name: x.flatten(0, 1) for name, x in loaded.items()}
+
+    def summary(self, prob: float = 0.9) -> None:
+        """Print `ts.summary`, without loading the draws."""
+        from tracestore.stats.summary import summary
+
+        print(summary(self.trace, ci_prob=prob, ci_kind="hdi"))
+
+
+def _run_seeded(
+    chain: Chain, number: int, seed: int, dtype: Any, initial: Any, advance: Callable[..., None]
+) -> None:
+    torch.set_num_threads(1)  # the chains share the cores, and a forked thread pool would hang
+    torch.set_default_dtype(dtype)
+    pyro.set_rng_seed((seed + number) % MAX_SEED)
+    chain.run(number, initial and {name: x[number] for name, x in initial.items()}, advance)
+
+
+def _sites(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's sites at a fixed point, found without using up the caller's random numbers."""
+    if model is None:
+        return {}
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), pyro.poutine.block():
+        torch.default_generator.manual_seed(0)
+        nodes = (
+            pyro.poutine.trace(InitMessenger(init_to_feasible)(model))
+            .get_trace(*args, **kwargs)
+            .nodes
+        )
+    return {
+        n: site
+        for n, site in nodes.items()
+        if site["type"] == "sample" and not site_is_subsample(site)
+    }
+
+
+def _plates(site: Mapping[str, Any]) -> list[str | None]:
+    shape = site["value"].shape
+    events = 0 if site["infer"].get("_deterministic") else site["fn"].event_dim
+    dims: list[str | None] = [None] * len(shape)
+    for frame in site["cond_indep_stack"]:
+        axis = len(shape) - events + frame.dim if frame.vectorized else -1
+        if axis >= 0 and shape[axis] == frame.size:
+            dims[axis] = frame.name
+    return dims

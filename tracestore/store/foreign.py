@@ -1,0 +1,34 @@
+"""Opening another tool's Zarr without running anything that it holds."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from tracestore.store.documents import read_text
+from tracestore.store.sources import FolderSource
+
+
+def open_zarr_groups(path: Path) -> dict[str, xr.Dataset]:
+    """Every group, without the arrays whose reading would run pickled code."""
+    unsafe = {file.parent.name for file, text in _metadata(path) if _is_unwanted(text)}
+    options: Any = {"consolidated": False, "cache": False, "drop_variables": unsafe}
+    groups = xr.open_groups(path, engine="zarr", **options)
+    return {name.strip("/"): group for name, group in groups.items()}
+
+
+def _metadata(path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for folder, subfolders, names in path.walk(follow_symlinks=True):
+        for file in map(folder.joinpath, {"zarr.json", ".zarray"} & set(names)):
+            if "shape" in (body := json.loads(read_text(FolderSource(folder), file.name) or b"{}")):
+                subfolders.clear()
+                yield file, body
+
+
+def _is_unwanted(array: dict[str, Any]) -> bool:
+    codecs = json.dumps([array.get(key) for key in ("codecs", "filters", "compressor")])
+    # nutpie's lists of events, whose lengths disagree.
+    is_event = {"divergence", "transformation_update"} & set(array.get("dimension_names") or ())
+    return "pickle" in codecs.lower() or bool(is_event)
