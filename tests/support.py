@@ -1,10 +1,11 @@
 """Helpers that several test modules share."""
 
-import importlib
+import importlib.util
 import os
 import subprocess
 import sys
 import textwrap
+import time
 import tracemalloc
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +15,16 @@ import pytest
 REPOSITORY = Path(__file__).parents[1]
 
 
-def require(module):
-    """Import an optional library. Its absence skips the test for users and fails in CI."""
-    if os.environ.get("CI"):
-        return importlib.import_module(module)
-    return pytest.importorskip(module)
+def require(module, load=True):
+    """Import an optional library. Its absence skips the test for users and fails in CI.
+
+    Without `load` it is only looked for, as importing NetKet would change JAX for other tests.
+    """
+    if not os.environ.get("CI"):
+        library = module.split(".")[2] if module.startswith("tracestore.") else module
+        if importlib.util.find_spec(library) is None:
+            pytest.skip(f"{library} is not installed", allow_module_level=True)
+    return importlib.import_module(module) if load else None
 
 
 def shared_data(*parts):
@@ -85,3 +91,19 @@ def bytes_read():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Ranges, "read", counting)
         yield seen
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def require_cmdstan():
+    try:
+        require("cmdstanpy").cmdstan_path()
+    except ValueError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("CmdStan is not installed")

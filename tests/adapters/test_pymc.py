@@ -108,7 +108,7 @@ def test_ctrl_c_keeps_every_draw(tmp_path):
 
 def test_an_error_commits_and_leaves_the_step_as_it_was(tmp_path):
     with schools() as model:
-        step = pm.Slice()
+        step = pm.Slice(blocked=True)
     with pytest.raises(ZeroDivisionError):
         run(model, ZarrTrace(tmp_path), lambda: step, callback=stop_after(30, ZeroDivisionError))
     assert ts.open(tmp_path).posterior.sizes["draw"] == 5
@@ -154,7 +154,8 @@ def test_convergence_checks_and_divergence_warnings(tmp_path, caplog):
     "order", ["pymc, tracestore", "tracestore; tracestore.ZarrTrace; import pymc"]
 )
 def test_either_may_be_imported_first(order):
-    code = f"import {order}; assert isinstance(tracestore.ZarrTrace('x'), pymc.backends._ZarrTraceBase)"
+    check = "assert isinstance(tracestore.ZarrTrace('x'), pymc.backends._ZarrTraceBase)"
+    code = f"import {order}; {check}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -140,7 +140,8 @@ def test_pymcs_store_whole_and_killed(tmp_path):
         ("unconstrained_posterior", 20),
     ):
         xr.testing.assert_equal(
-            killed[name].dataset, whole[name].dataset.isel(chain=[0, 1], draw=slice(draws))
+            killed[name].to_dataset(),
+            whole[name].to_dataset().isel(chain=[0, 1], draw=slice(draws)),
         )
 
 
@@ -156,7 +157,9 @@ def test_nutpies_store_whole_and_killed(tmp_path):
     assert DRAWS <= killed.posterior.sizes["draw"] < 1_000_000
     assert np.isfinite(killed.posterior["theta"]).all() and killed.sample_stats["n_steps"].all()
     for name in ("posterior", "warmup_posterior", "sample_stats"):
-        xr.testing.assert_equal(killed[name].dataset.isel(draw=slice(DRAWS)), whole[name].dataset)
+        xr.testing.assert_equal(
+            killed[name].to_dataset().isel(draw=slice(DRAWS)), whole[name].to_dataset()
+        )
 
 
 def test_emcees_file_whole_and_killed(tmp_path):

@@ -48,13 +48,19 @@ def convert(
         overwrite: Replace an existing run at `path`.
     """
     place = location(path, storage_options)
-    _convert(source, place, group, overwrite, parse_memory(memory), progress)
+    import_run(source, place, group, overwrite, memory, progress)
     return open_tree(place)
 
 
-def _convert(
-    source: Any, place: Any, group: str | None, overwrite: bool, memory: int, progress: bool | None
+def import_run(
+    source: Any,
+    place: Any,
+    group: str | None,
+    overwrite: bool,
+    memory: int | str,
+    progress: bool | None,
 ) -> None:
+    place, memory = location(place), parse_memory(memory)
     files = list(map(local_path, [source] if isinstance(source, str | os.PathLike) else source))
     limits.check_limit(place, "the number of files", len(files), limits.MAX_IMPORTED_CHAINS)
     if not files or len(set(files)) < len(files):
@@ -101,9 +107,11 @@ def _reader(
         return read_zarr(first, memory, scratch)
     if start.startswith(b"PK"):
         return read_posteriordb(first)
-    # Without a lock, which would make a live emcee writer fail.
-    if is_hdf5 and emcee_groups(file := opened.enter_context(h5py.File(first, locking=False))):
-        return read_emcee(file, group, memory, scratch)
+    # As a file object, which takes no lock: one would make a live emcee writer fail.
+    if is_hdf5:
+        file = opened.enter_context(h5py.File(opened.enter_context(first.open("rb"))))
+        if emcee_groups(file):
+            return read_emcee(file, first, group, memory, scratch)
     opened.close()
     groups = xr.open_groups(first, engine="h5netcdf" if is_hdf5 else "scipy", cache=False)
     return read_tree(

@@ -37,12 +37,12 @@ def blob_fields(blobs: np.ndarray, name: str = "") -> Iterator[tuple[str, np.nda
         yield name or "blobs", blobs
 
 
-def read_emcee(file: h5py.File, name: str | None, memory: int, scratch: Path) -> Import:
+def read_emcee(
+    file: h5py.File, where: Path, name: str | None, memory: int, scratch: Path
+) -> Import:
     names = emcee_groups(file)
     if name not in names and (name is not None or len(names) != 1):
-        raise InvalidInputError(
-            f"{file.filename} holds the emcee runs {names}. Choose one with group=."
-        )
+        raise InvalidInputError(f"{where} holds the emcee runs {names}. Choose one with group=.")
     group = file[name or names[0]]
     arrays = {key: group[key] for key in ("chain", "log_prob", "blobs") if key in group}
     steps, walkers = (
@@ -50,8 +50,8 @@ def read_emcee(file: h5py.File, name: str | None, memory: int, scratch: Path) ->
         arrays["chain"].shape[1],
     )
     size = sum(array.nbytes // max(1, len(array)) for array in arrays.values())
-    limits.check_limit(file.filename, "the number of walkers", walkers, limits.MAX_IMPORTED_CHAINS)
-    limits.check_limit(file.filename, "the size of a step", size, limits.MAX_DRAW_BYTES)
+    limits.check_limit(where, "the number of walkers", walkers, limits.MAX_IMPORTED_CHAINS)
+    limits.check_limit(where, "the size of a step", size, limits.MAX_DRAW_BYTES)
     step = max(1, memory // (12 * max(size, 1)))
     if steps > step and arrays["chain"].chunks:
         chain = arrays["chain"]

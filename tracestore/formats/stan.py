@@ -19,7 +19,12 @@ def read_stan(files: Sequence[Path], memory: int) -> Import:
         file, rows = files[chain], [0, 0]
         with text.open_bytes(file) as stream:
             csv = StanCsv(stream, file, memory)
-            if csv.method in ("optimize", "diagnose", "log_prob"):
+            if csv.method == "optimize":
+                message = (
+                    f"{file} holds a mode, not draws from a posterior. It is stored as if it did."
+                )
+                warnings.warn(message, TraceWarning, stacklevel=2)
+            if csv.method in ("diagnose", "log_prob"):
                 raise InvalidInputError(f"{csv.here}: Stan's {csv.method} method gives no draws.")
             if csv.names != first.names:
                 raise InvalidInputError(

@@ -74,7 +74,7 @@ def diagnose(
     }
     thresholds = {name: float(value) for name, value in thresholds.items()}
     least_ess = max(thresholds["ess_threshold"], ess_min_ratio * len(chains) * draws)
-    arrays = {
+    arrays: dict[str, Any] = {
         column: labels.as_dataset(dataset, dims, {name: rows[i] for name, rows in results.items()})
         for i, column in enumerate(("rhat", "ess_bulk", "ess_tail"))
     }
@@ -94,10 +94,12 @@ def diagnose(
         "stuck_chains": _by_chain([_masks(rows)[0] for rows in continuous], chains),
         "non_finite_chains": _by_chain([_masks(rows)[1] for rows in flat.values()], chains),
     }
+    table, places = _worst(flat, arrays["rhat"], worst, rhat_max, least_ess)
     return Diagnosis(
         problems=[*_parameter_problems(found, least_ess), *_sampler_problems(found)],
         notes=list(_notes(found)),
-        worst=_worst(flat, arrays["rhat"], worst, rhat_max, least_ess),
+        worst=table,
+        _worst_places=places,
         **found,
         **arrays,
     )
@@ -138,7 +140,7 @@ def _worst(
     count: int,
     rhat_max: float,
     least_ess: float,
-) -> pd.DataFrame:
+) -> tuple[pd.DataFrame, list[tuple[Any, tuple[int, ...]]]]:
     """Non-finite parameters first, then by how many times over R-hat or ESS uses its allowance."""
     rhat, bulk, tail, constant = values = np.hstack([rows[:4] for rows in flat.values()])
     with np.errstate(all="ignore"):
@@ -150,22 +152,20 @@ def _worst(
     names = list(flat)
     starts = np.cumsum([0, *(rows.shape[1] for rows in flat.values())])
     owners = np.searchsorted(starts, chosen, side="right") - 1
-    index = [
-        labels.label_at(labelled, names[owner], position - starts[owner])
-        for owner, position in zip(owners, chosen, strict=True)
+    found = [(names[o], position - starts[o]) for o, position in zip(owners, chosen, strict=True)]
+    index = pd.Index([labels.label_at(labelled, *each) for each in found], name="parameter")
+    places = [
+        (name, tuple(map(int, np.unravel_index(position, labelled.variables[name].shape))))
+        for name, position in found
     ]
-    return pd.DataFrame(
-        values[:3, chosen].T, pd.Index(index, name="parameter"), ["rhat", "ess_bulk", "ess_tail"]
-    )
+    return pd.DataFrame(values[:3, chosen].T, index, ["rhat", "ess_bulk", "ess_tail"]), places
 
 
 def _sampler_stats(
     source: Any, group: str, dims: Sequence[Hashable], coords: Mapping[Any, Any] | None
 ) -> dict[str, np.ndarray]:
     """The stats that warn of trouble in the chosen draws, as (chain, draw, sampler) arrays."""
-    stats_group = {"posterior": "sample_stats", "warmup_posterior": "warmup_sample_stats"}.get(
-        group
-    )
+    stats_group = group.replace("posterior", "sample_stats") if group.endswith("posterior") else ""
     if not isinstance(source, xr.DataTree) or stats_group not in source.children:
         return {}
     stats = source[stats_group].to_dataset()

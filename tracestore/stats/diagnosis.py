@@ -7,6 +7,8 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from tracestore.store.text import printable
+
 __all__ = ["Diagnosis"]
 
 _MOST_VARIABLES_PRINTED = 20
@@ -46,6 +48,7 @@ class Diagnosis:
     rhat: xr.Dataset
     ess_bulk: xr.Dataset
     ess_tail: xr.Dataset
+    _worst_places: list[tuple[Any, tuple[int, ...]]]  # the variable and index of each of `worst`
 
     @property
     def ok(self) -> bool:
@@ -67,6 +70,7 @@ class Diagnosis:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the per-parameter arrays, as strict JSON: non-finite numbers are None."""
         found = {field.name: getattr(self, field.name) for field in fields(self)}
+        del found["_worst_places"]
         brief = {name: value for name, value in found.items() if not isinstance(value, xr.Dataset)}
         return _plain({"ok": self.ok, "verdict": self.verdict} | brief)
 
@@ -92,12 +96,8 @@ def _text(table: pd.DataFrame, max_rows: int | None) -> str:
         for column in table.select_dtypes(float)
     }
     # Labels are the user's text, and must not be able to steer a terminal.
-    table = table.rename(lambda label: "".join(map(_printable, str(label)))).rename_axis(None)
+    table = table.rename(printable).rename_axis(None)
     return table.to_string(formatters=formats, max_rows=max_rows)
-
-
-def _printable(character: str) -> str:
-    return character if character.isprintable() else repr(character)[1:-1]
 
 
 def _plain(value: Any) -> Any:

@@ -1,21 +1,33 @@
 """Opening another tool's Zarr without running anything that it holds."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
+from zarr.storage import LocalStore
 
 from tracestore.store.documents import read_text
 from tracestore.store.sources import FolderSource
 
 
+class _Censored(LocalStore):
+    """A store in which some arrays do not appear."""
+
+    hidden: frozenset[Path] = frozenset()
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        async for name in super().list_dir(prefix):
+            if self.root / prefix / name not in self.hidden:
+                yield name
+
+
 def open_zarr_groups(path: Path) -> dict[str, xr.Dataset]:
     """Every group, without the arrays whose reading would run pickled code."""
-    unsafe = {file.parent.name for file, text in _metadata(path) if _is_unwanted(text)}
-    options: Any = {"consolidated": False, "cache": False, "drop_variables": unsafe}
-    groups = xr.open_groups(path, engine="zarr", **options)
+    store: Any = _Censored(path, read_only=True)
+    store.hidden = {file.parent for file, array in _metadata(path) if _is_unwanted(array)}
+    groups = xr.open_groups(store, engine="zarr", consolidated=False, cache=False)
     return {name.strip("/"): group for name, group in groups.items()}
 
 

@@ -53,8 +53,13 @@ def held(run: Path, names: Iterable[str]) -> set[str]:
     """Those of `names` that a live process has claimed, found without taking any."""
     folder = (run / LOCKS).resolve()
     # Closing a lock file drops this process's lock on it, so no thread may claim one meanwhile.
-    with _in_process.setdefault(folder / RUN, threading.Lock()):
-        return {name for name in names if name != RUN and _is_held(folder / name)}
+    guard = _in_process.setdefault(folder / RUN, threading.Lock())
+    is_guarded = guard.acquire(timeout=2)  # a debugger may ask from the thread that holds it
+    try:
+        return {name for name in names if is_guarded and name != RUN and _is_held(folder / name)}
+    finally:
+        if is_guarded:
+            guard.release()
 
 
 def _is_held(path: Path) -> bool:

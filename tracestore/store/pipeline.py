@@ -56,7 +56,7 @@ class Pipeline:
         self._lock = threading.Lock()
         self._commit_lock = threading.Lock()
         self._mark: tuple[Counts, Any] | None = None
-        self._saved_mark = self._mark
+        self._saved_mark: tuple[Counts, Any] | None = None
         self.failure: BaseException | None = None
         self.buffers = [
             Buffer(self._arrays(kind, spec), chains, self._note_failure)
@@ -187,6 +187,10 @@ class Pipeline:
     def _fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
         self.unlocked_until = 0
+
+    def release(self) -> None:
+        """Free the buffers now. They refer back to this object, so would await a collection."""
+        self.buffers, self._mark, self._saved_mark = [], None, None
 
     def stop(self) -> None:
         """Wait until nothing runs in the background."""

@@ -1,17 +1,20 @@
 """`ZarrTrace`: where a run goes, and how."""
 
+import html
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tracestore.errors import InvalidInputError
+from tracestore.errors import InvalidInputError, RunNotFoundError, TraceError
 from tracestore.store.dimensions import Dims
 from tracestore.store.paths import Location, PathLike, location
 from tracestore.store.pymc_link import PyMCLink
 from tracestore.store.recording import Recording
 from tracestore.store.settings import Settings
 from tracestore.store.sizes import parse_memory
+from tracestore.store.status import Variable, read_status
+from tracestore.store.text import shape_text
 from tracestore.store.writer import Writer
 
 
@@ -76,7 +79,30 @@ class ZarrTrace(PyMCLink):
         return os.fspath(self.path)
 
     def __repr__(self) -> str:
-        return f"ZarrTrace({str(self.path)!r})"
+        return f"<ZarrTrace {str(self.path)!r}: {self._described()[0]}>"
+
+    def _repr_html_(self) -> str:
+        text, variables = self._described()
+        rows = [
+            (each.spec.name, each.spec.dtype, shape_text(each.shape), shape_text(each.spec.chunks))
+            for each in variables
+            if each.group == "posterior"
+        ][:50]
+        cells = ["<th>variable<th>dtype<th>shape<th>chunk"] * bool(rows)
+        cells += ["".join(f"<td>{html.escape(cell)}" for cell in row) for row in rows]
+        return (
+            f"<p><b>ZarrTrace</b> {html.escape(str(self.path))}<br>{html.escape(text)}</p>"
+            f"<table>{''.join(f'<tr>{row}' for row in cells)}</table>"
+        )
+
+    def _described(self) -> tuple[str, list[Variable]]:
+        try:
+            status = read_status(self.path)
+            return status.describe(), status.variables
+        except RunNotFoundError:
+            return "not started", []
+        except (TraceError, OSError):
+            return "cannot be read", []
 
     def writer(self, chain: int | range = 0) -> Writer:
         """Open one chain for writing, or a range of chains whose values carry a chain axis."""

@@ -137,6 +137,8 @@ class Writer:
             finally:
                 self._start = Counts(self.n_draws, self.n_warmup)
                 self._pipeline, self._slots = None, ([], [])
+                if pipeline is not None:
+                    pipeline.release()
                 signals.forget(self)
 
     def __enter__(self) -> Self:

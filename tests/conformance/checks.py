@@ -1,0 +1,60 @@
+"""The checks that every adapter passes, each in a process of its own."""
+
+import resource
+import time
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_array_equal
+
+import tracestore as ts
+from tests.benchmarks.harness import peak_rss, reset_peak_rss
+from tests.conformance import cases
+from tracestore.store.buffers import Buffer
+
+SHORT, LONG = 120, 1500
+CANNOT_RESUME = ("nutpie", "stan")
+
+
+def widest(path):
+    return max(ts.open(path).posterior.data_vars.values(), key=lambda variable: variable.size)
+
+
+def peaks():
+    return peak_rss(), 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+
+
+def conforms(name, folder):
+    import arviz as az
+
+    case, folder = getattr(cases, name), Path(folder)
+    for run in ("first", "short"):  # the first also loads and compiles
+        case(ts.ZarrTrace(folder / run, memory="4MB"), SHORT)
+    before = peaks()
+    reset_peak_rss()
+    case(ts.ZarrTrace(folder / "long", memory="4MB"), LONG)
+    growth = max(new - old for new, old in zip(peaks(), before, strict=True))
+    assert growth < widest(folder / "long").nbytes / 3, growth
+
+    assert_array_equal(ours := widest(folder / "short"), case(None, SHORT))
+    tree = ts.open(folder / "short")
+    table = az.summary(tree, var_names=[ours.name], coords={ours.dims[2]: [0, 1]})
+    assert table["mean"].tolist() == pytest.approx(
+        ours[..., :2].values.mean((0, 1), "f8"), abs=1e-5
+    )
+    assert name in tree.attrs["inference_library"] and tree.attrs["inference_library_version"]
+    assert name == "emcee" or tree.attrs["random_seed"] in (1, [0, 1])
+    assert name == "jax" or "lp" in tree.sample_stats
+    assert ts.verify(folder / "short").ok
+    with pytest.raises(FileExistsError):
+        case(ts.ZarrTrace(folder / "short"), SHORT)
+    if name in CANNOT_RESUME:
+        with pytest.raises(ts.TraceError, match="cannot be resumed"):
+            case(ts.ZarrTrace(folder / "short", resume=True), SHORT)
+
+
+def resume(name, path, is_slow=""):
+    retire = Buffer.retire
+    if is_slow:  # so that there is time to be killed
+        Buffer.retire = lambda *args: (time.sleep(0.05), retire(*args))
+    getattr(cases, name)(ts.ZarrTrace(path, memory="6MB", resume=True, commit_every=0.1), LONG)

@@ -1,0 +1,89 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import tracestore as ts
+from tests.durability import chain
+from tests.durability.soak import sample
+from tracestore.errors import DamagedRunError, InvalidInputError
+
+
+@pytest.fixture
+def run(tmp_path):
+    sample(tmp_path / "run")
+    return tmp_path / "run"
+
+
+def test_damage_is_named_the_rest_reads_and_repair_says_first_what_goes(run):
+    (run / "posterior/x/c.1.1.0").write_bytes(b"")
+    (damage,) = ts.verify(run).damage
+    assert damage[2:] == ("posterior", "x", range(1, 2), range(16, 32))
+    x = ts.open(run).posterior["x"]
+    with pytest.raises(DamagedRunError, match="'x', chain 1, draws 16 to 31"):
+        x.compute()
+    np.testing.assert_array_equal(x[1, 32:], chain.draws(1, 32, 40)[0]["x"])
+    plan = ts.repair(run, dry_run=True)
+    assert plan[0] == "Drop draws 16 to 39 and the checkpoint of chain 1."
+    was_damaged = []
+    assert ts.repair(run, announce=lambda _: was_damaged.append(not ts.verify(run).ok)) == plan
+    assert was_damaged == [True] * len(plan)
+    assert [chain.check(chain.read(run, [number])) for number in (0, 1)] == [(40, 5), (16, 5)]
+    assert chain.check(chain.read_plainly(run)) == (16, 5)
+    assert ts.verify(run).ok and ts.repair(run) == []
+
+
+def test_a_sound_file_in_the_wrong_place_is_damage(run, tmp_path):
+    shutil.copy(run / "posterior/x/c.0.0.0", run / "posterior/x/c.1.0.0")
+    sample(tmp_path / "other")
+    shutil.copy(tmp_path / "other/posterior/x/c.0.1.0", run / "posterior/x/c.0.1.0")
+    assert [each.reason for each in ts.verify(run).damage] == [
+        "the file belongs to another array or run"
+    ] * 2
+
+
+def test_a_lost_record_is_rebuilt_from_the_files(run):
+    for file in run.glob("_tracestore/chains/1.*"):
+        file.unlink()
+    with pytest.raises(DamagedRunError, match="chain 1 has draws"):
+        ts.open(run)
+    assert chain.check(ts.open(run, chains=0)) == (40, 5)
+    ts.repair(run)
+    assert chain.check(ts.open(run)) == (40, 5) and ts.verify(run).ok
+
+
+def test_lost_labels_and_groups(run):
+    for file in [*run.glob("*posterior/i/c.0"), *run.glob("_tracestore/groups/*")]:
+        file.unlink()
+    assert len(ts.verify(run).damage) == 4
+    ts.repair(run)
+    tree = ts.open(run)
+    assert chain.check(tree) == (40, 5) and ts.verify(run).ok
+    assert "i" not in tree.posterior.coords and "observed_data" not in tree.children
+
+
+def test_checkpoints_keep_types_refuse_objects_and_do_not_pile_up(run):
+    state = {"rng": np.random.default_rng(1), ("a", 1): [np.float16(1), None, b"\0"], "big": 2**100}
+    with ts.ZarrTrace(run, resume=True).writer(0) as writer:
+        for _ in range(3):
+            writer.commit(state=state)
+        with pytest.raises(InvalidInputError, match=r"state\['f'\].*without pickling"):
+            writer.commit(state={"f": print})
+    (file,) = (run / "_tracestore/checkpoints/0").iterdir()
+    with ts.ZarrTrace(run, resume=True).writer(0) as writer:
+        assert writer.state.pop("rng").random() == state.pop("rng").random()
+        assert writer.state == state
+    file.write_bytes(file.read_bytes()[1:])
+    with pytest.raises(DamagedRunError, match="checkpoint of chain 0"):
+        ts.ZarrTrace(run, resume=True).writer(0)
+
+
+def test_a_snapshot_never_shows_draws_that_replaced_its_own(run):
+    with ts.ZarrTrace(run, resume=True).writer(0) as writer:
+        writer.extend(*chain.draws(0, 40, 45))
+    snapshot = ts.open(run, chains=0).posterior["x"]
+    with ts.ZarrTrace(run, resume=True).writer(0) as writer:  # back to its checkpoint
+        writer.extend(*chain.draws(0, 40, 45, version=1))
+    np.testing.assert_array_equal(snapshot[0, :40], chain.draws(0, 0, 40)[0]["x"])
+    with pytest.raises(DamagedRunError, match="gone back"):
+        snapshot.compute()

@@ -1,0 +1,37 @@
+"""Every example, at its small size."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import REPOSITORY, require
+
+# What each needs, and what its output must show.
+EXAMPLES = {
+    "advi_network": ("pymc", r"[3-9]\d% equal the observed"),
+    "cluster": ("distributed", r"elpd_loo: -1\d\.\d\nArchived"),
+    "digits_bnn": ("blackjax", r"Held-out accuracy: 9\d"),
+    "nested_sampling": ("jax", r"store: -(5\.[7-9]|6\.[0-2]).*exactly -5\.991"),
+    "netket_rbm": ("netket", r"(?s)at 15: \S+ \S+ 0 compiles.*at 15: \S+ \S+ 0 compiles"),
+    "numpyro_sites": (
+        "numpyro",
+        r"Run 1: \d+ compiles, (\d+) live.*(\nRun \d: 0 compiles, \1 live.*){8}",
+    ),
+    "pyro_chains": ("pyro", r"beta\[1\] +-(1\.9|2)(?s:.*)second half: .* 0 in shared memory"),
+}
+
+
+def test_none_is_forgotten():
+    assert {file.stem for file in REPOSITORY.glob("examples/[!_]*.py")} == EXAMPLES.keys()
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(tmp_path, name):
+    library, expected = EXAMPLES[name]
+    require(library, load=False)
+    command = [sys.executable, REPOSITORY / f"examples/{name}.py", tmp_path / "run", "--small"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert re.search(expected, done.stdout) and "Peak memory" in done.stdout, done.stdout

@@ -1,0 +1,3 @@
+from tracestore.cli.main import main
+
+raise SystemExit(main())

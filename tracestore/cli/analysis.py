@@ -1,0 +1,73 @@
+"""`summary`, `diagnose` and `report`."""
+
+import sys
+from argparse import Namespace
+
+import pandas as pd
+import xarray as xr
+
+import tracestore as ts
+from tracestore.cli.display import print_json
+from tracestore.errors import InvalidInputError
+from tracestore.formats.staging import new_file, refuse_existing
+from tracestore.formats.text import spreadsheet_safe
+from tracestore.report.page import page
+from tracestore.stats.sources import group_of
+from tracestore.stats.table import LongSummary
+from tracestore.store.paths import location
+from tracestore.store.reader import open_run
+from tracestore.store.status import read_status
+from tracestore.store.text import printable
+
+
+def _opened(arguments: Namespace, group: str = "posterior") -> xr.DataTree:
+    """The run with only the chosen variables, whose names are taken as they are."""
+    tree = open_run(arguments.run, arguments.chains)
+    dataset = group_of(tree, group)
+    if not dataset.sizes.get("draw"):
+        raise InvalidInputError(f"{arguments.run} has no draws in {group} yet.")
+    if unknown := [name for name in arguments.var or () if name not in dataset.data_vars]:
+        raise InvalidInputError(
+            f"{group} has no variable {unknown[0]!r}. `tracestore info` lists them."
+        )
+    if arguments.var:
+        tree[group].dataset = dataset.drop_vars(set(dataset.data_vars) - set(arguments.var))
+    return tree
+
+
+def summary(arguments: Namespace) -> None:
+    options = {
+        name: getattr(arguments, name) for name in ("group", "kind", "ci_prob", "ci_kind", "memory")
+    }
+    table = ts.summary(_opened(arguments, arguments.group), **options)
+    assert isinstance(table, pd.DataFrame)
+    plain = pd.DataFrame(table).rename_axis("parameter")
+    if arguments.csv:
+        plain.rename(printable).rename(spreadsheet_safe).to_csv(sys.stdout)
+    elif arguments.json:
+        finite = plain.astype(object).where(plain.abs() < float("inf"), None)
+        print_json(finite.reset_index().to_dict("records"))
+    else:
+        print(LongSummary(plain.rename(printable).rename_axis(None)).to_string())
+
+
+def diagnose(arguments: Namespace) -> bool:
+    options = {name: getattr(arguments, name) for name in ("rhat_max", "worst", "memory")}
+    found = ts.diagnose(_opened(arguments), **options)
+    if arguments.json:
+        print_json(found.to_dict())
+    else:
+        print(found)
+    return found.ok
+
+
+def report(arguments: Namespace) -> None:
+    output = location(arguments.output)
+    refuse_existing(output, arguments.overwrite)
+    tree = _opened(arguments)
+    text = page(
+        tree, ts.diagnose(tree, worst=6, memory=arguments.memory), read_status(arguments.run)
+    )
+    with new_file(output) as built:
+        built.write_text(text, encoding="utf-8")
+    print(f"Wrote {printable(output)}")

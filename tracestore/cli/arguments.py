@@ -1,0 +1,114 @@
+"""The commands, their options and their help."""
+
+import argparse
+from importlib.metadata import version
+from typing import Any
+
+_EPILOG = """exit status:
+  0  done, and nothing is wrong
+  1  damage or a convergence problem was found
+  2  the arguments or the input cannot be used
+  3  storage failed
+
+A RUN is a folder, an archive or an s3://, gs:// or az:// URL. Object storage takes its
+credentials from the environment."""
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < 1e6:
+        raise argparse.ArgumentTypeError("give a number of seconds above 0")
+    return float(text)
+
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "run": {"metavar": "RUN", "help": "a run or an archive"},
+    "--json": {"action": "store_true", "help": "print JSON"},
+    "--overwrite": {"action": "store_true", "help": "replace the destination"},
+    "--memory": {"default": "512MB", "metavar": "SIZE", "help": "memory budget (default: 512MB)"},
+    "--var": {"action": "append", "metavar": "NAME", "help": "only this variable; may be repeated"},
+    "--chains": {"nargs": "+", "type": int, "metavar": "N", "help": "only these chains"},
+}
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="tracestore",
+        description="Look at, check, keep and convert the runs of Bayesian samplers.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="version", version=f"tracestore {version('tracestore')}")
+    commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, module: str, text: str, *options: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        for option in options:
+            own.add_argument(option, **_OPTIONS[option])
+        own.set_defaults(handler=f"{module}:{name}")
+        return own
+
+    chosen = "run", "--var", "--chains", "--memory"
+    command("info", "listing", "show a run's status, draws, sizes and chunks", "run", "--json")
+    own = command("ls", "listing", "list the runs and archives under a folder", "--json")
+    own.add_argument("folder", nargs="?", default=".", help="where to look (default: here)")
+
+    own = command("summary", "analysis", "print ArviZ's summary of every parameter", *chosen)
+    formats = own.add_mutually_exclusive_group()
+    formats.add_argument("--json", **_OPTIONS["--json"])
+    formats.add_argument("--csv", action="store_true", help="print CSV at full precision")
+    own.add_argument("--group", default="posterior", help="the group (default: posterior)")
+    own.add_argument(
+        "--kind", default="all", choices=["all", "stats", "diagnostics"], help="which columns"
+    )
+    own.add_argument("--ci-prob", type=float, metavar="P", help="the interval's probability")
+    own.add_argument("--ci-kind", choices=["eti", "hdi"], help="the kind of interval")
+
+    own = command(
+        "diagnose", "analysis", "check convergence, and exit with 1 on a problem", *chosen, "--json"
+    )
+    own.add_argument("--rhat-max", type=float, default=1.01, metavar="R", help="default: 1.01")
+    own.add_argument(
+        "--worst", type=int, default=10, metavar="N", help="parameters to list (default: 10)"
+    )
+
+    own = command("watch", "watch", "follow a running job until it ends", "run", "--json")
+    own.add_argument("--interval", type=_seconds, default=5.0, metavar="SECONDS", help="default: 5")
+    own.add_argument("--once", action="store_true", help="print the present state and exit")
+
+    command("verify", "keeping", "check every file, and exit with 1 on damage", "run", "--json")
+    own = command("repair", "keeping", "cut a damaged run back to its sound part", "run")
+    own.add_argument("--dry-run", action="store_true", help="only say what would be dropped")
+    own.add_argument("--yes", action="store_true", help="do not ask first")
+
+    written = "--overwrite", "--memory"
+    own = command(
+        "archive", "keeping", "write a run to one verified zip file", "run", "--var", *written
+    )
+    own.add_argument("destination", help="the zip file to write")
+    own.add_argument("--thin", type=int, default=1, metavar="N", help="keep one draw in N")
+    own.add_argument("--no-warmup", action="store_true", help="leave warm-up out")
+    own.add_argument(
+        "--mantissa-bits", type=int, metavar="N", help="round posterior floats to N bits"
+    )
+
+    own = command("restore", "keeping", "make a writable run of an archive", *written)
+    own.add_argument("archive", help="a file that `archive` wrote")
+    own.add_argument("destination", help="the new run")
+
+    own = command("convert", "keeping", "import another tool's output as a run", *written)
+    own.add_argument("source", nargs="+", help="Stan CSV files, tables, netCDF, Zarr or emcee HDF5")
+    own.add_argument("destination", help="the new run")
+    own.add_argument("--group", help="which run of an emcee file")
+
+    own = command(
+        "export", "keeping", "write a run as netCDF, or its draws as CSV", "run", *written
+    )
+    own.add_argument("destination", help="a file that ends in .nc or .csv")
+
+    own = command(
+        "report", "analysis", "write a self-contained HTML report", *chosen, "--overwrite"
+    )
+    own.add_argument(
+        "-o", "--output", default="report.html", metavar="FILE", help="default: report.html"
+    )
+    return top

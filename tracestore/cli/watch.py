@@ -1,0 +1,140 @@
+"""`watch`: a running job's progress, at a cost that does not follow the size of its posterior."""
+
+import datetime
+import math
+import time
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import xarray as xr
+from rich.console import Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+import tracestore as ts
+from tracestore.cli.display import console, print_json, table
+from tracestore.errors import TraceWarning
+from tracestore.stats.statistic import FEWEST_DRAWS
+from tracestore.store.planner import tile
+from tracestore.store.reader import open_run
+from tracestore.store.status import Status, read_status
+from tracestore.store.text import printable
+
+_MOST_VARIABLES, _MOST_PARAMETERS, _MOST_ROWS = 50, 1000, 24
+
+
+def watch(arguments: Namespace) -> bool:
+    shown, state = console(), ""
+    with (
+        Live(console=shown, auto_refresh=False, redirect_stdout=False)
+        if shown.is_terminal and not arguments.json
+        else nullcontext() as live
+    ):
+        for status, view in _views(arguments.run, arguments.interval):
+            state = status.state
+            if arguments.json:
+                print_json(view)
+            elif live:
+                live.update(_drawn(status, view), refresh=True)
+            else:
+                print("  ".join([status.describe() + ".", *_sentences(view)]), flush=True)
+            if arguments.once:
+                break
+    return state not in ("damaged", "interrupted")
+
+
+def _views(path: str, interval: float) -> Iterator[tuple[Status, dict[str, Any]]]:
+    first: dict[int, tuple[float, int]] = {}
+    checked: tuple[Any, dict[str, Any]] = None, {}
+    while True:
+        status = read_status(path)
+        counts = [each.counts for each in status.writers]
+        if counts != checked[0]:
+            checked = counts, _checks(path) if status.state != "damaged" else {}
+        chains = []
+        for each in status.writers:
+            done, rate = sum(each.counts), None
+            if each.committed_at:
+                since, before = first.setdefault(each.numbers[0], (each.committed_at, done))
+                rate = (done - before) / (each.committed_at - since) if done > before else None
+            chains.append(
+                {"chain": each.label, "status": each.state, **each.counts._asdict()}
+                | {"expected": sum(each.expected) or None, "draws_a_second": rate}
+            )
+        yield status, {"path": status.path, "status": status.state, "chains": chains, **checked[1]}
+        if status.state not in ("running", "empty", "stopped"):
+            return
+        time.sleep(interval)
+        # A job looks stopped for a moment between two of its chains.
+        if status.state == "stopped" and read_status(path).writers == status.writers:
+            return
+
+
+def _checks(path: str) -> dict[str, Any]:
+    with warnings.catch_warnings(action="ignore", category=TraceWarning):
+        tree = open_run(path)
+    if "posterior" not in tree.children or not tree["posterior"].sizes["draw"]:
+        return {}
+    posterior, found = tree["posterior"].to_dataset(), {}
+    if "diverging" in tree.children.get("sample_stats", ()):
+        found["divergences"] = int(tree["sample_stats/diverging"].sum())
+    if posterior.sizes["draw"] < FEWEST_DRAWS or posterior.attrs.get("weighted"):
+        return found
+    names = list(posterior.data_vars)[:_MOST_VARIABLES]
+    sample = {}
+    for number, name in enumerate(names):
+        data = posterior.variables[name].data
+        data = data[:, :, *map(slice, tile(data.shape[2:], _MOST_PARAMETERS // len(names)))]
+        sample[f"v{number}"] = (
+            ["chain", "draw", *(f"d{number}_{i}" for i in range(2, data.ndim))],
+            data,
+        )
+    diagnosis = ts.diagnose(xr.Dataset(sample), worst=0, progress=False)
+    extremes = diagnosis.variables["max_rhat"].max(), diagnosis.variables["min_ess_bulk"].min()
+    rhat, ess = (float(x) if math.isfinite(x) else None for x in extremes)
+    return found | {
+        "parameters_checked": diagnosis.parameters,
+        "max_rhat": rhat,
+        "min_ess_bulk": ess,
+    }
+
+
+def _sentences(view: dict[str, Any]) -> list[str]:
+    found = []
+    if rates := [each["draws_a_second"] for each in view["chains"] if each["draws_a_second"]]:
+        found.append(f"Draws a second in a chain: {sum(rates) / len(rates):,.1f}.")
+    if "divergences" in view:
+        found.append(f"Divergences: {view['divergences']:,}.")
+    if view.get("min_ess_bulk"):
+        rhat = f"R-hat up to {view['max_rhat']:.3f} and " if view["max_rhat"] else ""
+        found.append(
+            f"So far {rhat}ESS down to {view['min_ess_bulk']:,.0f}, "
+            f"in {view['parameters_checked']:,} parameters checked."
+        )
+    return found
+
+
+def _drawn(status: Status, view: dict[str, Any]) -> Group:
+    rows = table(
+        ["chain", "status", "warm-up", "draws", "", "a second", "left"],
+        [],
+        ["warm-up", "draws", "a second"],
+    )
+    for each in view["chains"][:_MOST_ROWS]:
+        done, total, rate = each["draws"] + each["warmup"], each["expected"], each["draws_a_second"]
+        left = (
+            datetime.timedelta(seconds=int((total - done) / rate))
+            if rate and (total or 0) > done
+            else ""
+        )
+        bar = ProgressBar(total, done, width=20) if total else ""
+        counts = f"{each['warmup']:,}", f"{each['draws']:,}"
+        rows.add_row(
+            each["chain"], each["status"], *counts, bar, f"{rate:,.1f}" if rate else "", str(left)
+        )
+    heading = Text(printable(status.path), "bold"), Text(status.describe())
+    return Group(*heading, "", rows, "", *map(Text, _sentences(view)))

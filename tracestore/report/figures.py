@@ -1,0 +1,101 @@
+"""The report's figures, as SVG. Each has a size that no posterior changes."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from scipy.stats import rankdata
+
+from tracestore.stats.diagnosis import Diagnosis
+from tracestore.store.text import printable
+
+MOST_CHAINS, MOST_VARIABLES = 8, 30
+_MOST_POINTS, _BINS = 1000, 20
+_BLUE, _RED = "#2563a8", "#c0392b"
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#888",
+    "legend.frameon": False,
+}
+
+
+def _pair(height: float, **options: Any) -> tuple[Figure, Any, Any]:
+    figure = Figure((9.5, height), layout="constrained")
+    return figure, *figure.subplots(1, 2, **options)
+
+
+def _svg(figure: Figure) -> bytes:
+    with warnings.catch_warnings(action="ignore"):  # the browser has the glyphs that we may lack
+        figure.savefig(
+            buffer := io.BytesIO(), format="svg", metadata={"Creator": None, "Date": None}
+        )
+    return buffer.getvalue()
+
+
+@matplotlib.rc_context(STYLE)
+def spread(found: Diagnosis, names: Sequence[Any]) -> bytes:
+    """The range, middle half and median of R-hat and bulk ESS in each variable."""
+    figure, left, right = _pair(0.9 + 0.26 * len(names), sharey=True)
+    panels = [
+        (left, found.rhat, "R-hat", found.thresholds["rhat_max"]),
+        (right, found.ess_bulk, "bulk ESS", found.thresholds["ess_threshold"]),
+    ]
+    for axes, results, label, threshold in panels:
+        for row, name in enumerate(names):
+            values = results.variables[name].values
+            if (finite := values[np.isfinite(values)]).size:
+                low, lower, median, upper, high = np.quantile(finite, [0, 0.25, 0.5, 0.75, 1])
+                axes.hlines([row, row], [low, lower], [high, upper], _BLUE, linewidths=[1, 5])
+                axes.plot(median, row, "o", color=_BLUE, markerfacecolor="white", markersize=5)
+        axes.axvline(threshold, color=_RED, linestyle="--", linewidth=1)
+        axes.set(xlabel=label, ylim=(len(names) - 0.4, -0.6))
+    right.set_xlim(left=0)
+    left.set_yticks(range(len(names)), [printable(name, 30) for name in names])
+    return _svg(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def trace_and_ranks(draws: np.ndarray, chains: Sequence[Any]) -> bytes:
+    figure, left, right = _pair(1.7, width_ratios=[2, 1])
+    draws = np.where(np.isfinite(draws), draws, np.nan)
+    ranks = rankdata(draws, nan_policy="omit").reshape(draws.shape)
+    shown = np.arange(0, draws.shape[1], -(-draws.shape[1] // _MOST_POINTS))
+    for label, values, own in zip(chains[:MOST_CHAINS], draws, ranks, strict=False):
+        left.plot(shown, values[shown], linewidth=0.6, alpha=0.8)
+        counts, edges = np.histogram(own, _BINS, (0.5, draws.size + 0.5))
+        right.stairs(counts, edges / draws.size, baseline=None, label=f"chain {label}")
+    right.axhline(draws.shape[1] / _BINS, color="#888", linestyle=":", linewidth=1)
+    left.set(xlabel="draw", xmargin=0)
+    right.set(xlabel="rank", yticks=[], ylim=(0, None))
+    figure.legend(loc="outside right center", fontsize=7, handlelength=1)
+    return _svg(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def sampler(diverging: np.ndarray | None, energy: np.ndarray | None) -> bytes:
+    figure, left, right = _pair(2.1)
+    left.set_visible(diverging is not None)
+    right.set_visible(energy is not None)
+    if diverging is not None:
+        draws = diverging.shape[1]
+        counts, edges = np.histogram(np.nonzero(diverging)[1], min(50, draws), (0, draws))
+        left.stairs(counts, edges, fill=True, color=_RED)
+        left.set(xlabel="draw", ylabel="divergences", ylim=(0, max(1, 1.1 * counts.max())))
+        left.yaxis.get_major_locator().set_params(integer=True)
+    if energy is not None:
+        centred = energy - energy.mean(axis=1, keepdims=True)
+        for values, label in ((centred, "marginal"), (np.diff(energy), "transition")):
+            if (finite := values[np.isfinite(values)]).size:
+                right.hist(finite, 40, density=True, alpha=0.5, histtype="stepfilled", label=label)
+                right.legend()
+        right.set(xlabel="energy", yticks=[])
+    return _svg(figure)

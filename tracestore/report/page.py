@@ -1,0 +1,140 @@
+"""The report's text and layout. All that comes from a run goes through `_text`."""
+
+import base64
+import html
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from dask.utils import format_bytes
+
+from tracestore.report import figures
+from tracestore.stats import sources
+from tracestore.stats.diagnosis import Diagnosis
+from tracestore.store.schema import SAMPLE_DIMS
+from tracestore.store.status import Status
+from tracestore.store.text import printable
+
+_MOST_ROWS = 64
+_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1d2733; background: #fff;
+  max-width: 940px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { margin-bottom: 0 } h3 { margin: 1rem 0 0; font-size: 1rem }
+h2 { margin-top: 2rem; font-size: 1.2rem; border-bottom: 1px solid #dde2e8 }
+img { width: 100% } .quiet { color: #5b6875; font-weight: normal }
+#verdict { padding: .2rem 1rem; border-left: 5px solid #2e7d4f; background: #eef7f1 }
+#verdict.failed { border-color: #c0392b; background: #fcf0ee }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .15rem 1.2rem .15rem 0; text-align: left; vertical-align: top; min-width: 5em }
+</style>"""
+
+
+def page(tree: xr.DataTree, found: Diagnosis, status: Status) -> str:
+    name = _text(status.path.rpartition("/")[2])
+    findings = [f"<li>{_text(problem)}" for problem in found.problems]
+    findings += [f'<li class="quiet">{_text(note)}' for note in found.notes]
+    parts = [
+        f"{_HEAD}<title>{name}</title><h1>{name}</h1>",
+        f'<p class="quiet">{_text(status.describe())}</p>',
+        f'<div id="verdict" class="{"passed" if found.ok else "failed"}">',
+        f"<p><b>{_text(found.verdict)}</b></p><ul>{''.join(findings)}</ul></div>",
+        *_variables(found),
+        *_worst(tree, found),
+        *_sampler(tree, found),
+        *_provenance(status),
+    ]
+    return "\n".join([*parts, "</html>"])
+
+
+def _text(value: object) -> str:
+    return html.escape(printable(value, 400))
+
+
+def _image(svg: bytes, description: str) -> str:
+    return f'<img alt="{description}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = ["".join(f"<th>{header}" for header in headers)]
+    lines += ["".join(f"<td>{_text(cell)}" for cell in row) for row in rows]
+    return f"<table>{''.join(f'<tr>{line}' for line in lines)}</table>"
+
+
+def _number(value: float | None, digits: int = 0) -> str:
+    return "–" if value is None or math.isnan(value) else f"{value:,.{digits}f}"
+
+
+def _variables(found: Diagnosis) -> Iterator[str]:
+    order = {"by": ["non_finite", "max_rhat", "low_ess"], "ascending": False}
+    shown = found.variables.sort_values(**order).head(figures.MOST_VARIABLES)
+    yield "<h2>R-hat and ESS by variable</h2>"
+    some = f"The worst {len(shown)} of {len(found.variables):,} variables. " * (
+        len(shown) < len(found.variables)
+    )
+    yield f'<p class="quiet">{some}Range, middle half and median. The dashed line is the threshold.</p>'
+    yield _image(figures.spread(found, list(shown.index)), "The spread of R-hat and ESS")
+    columns = {"parameters": 0, "high_rhat": 0, "low_ess": 0, "max_rhat": 3, "min_ess_bulk": 0}
+    yield _table(
+        ["variable", "parameters", "high R-hat", "low ESS", "highest R-hat", "lowest bulk ESS"],
+        (
+            [name, *(_number(row[key], n) for key, n in columns.items())]
+            for name, row in shown.iterrows()
+        ),
+    )
+
+
+def _worst(tree: xr.DataTree, found: Diagnosis) -> Iterator[str]:
+    posterior = sources.select(tree["posterior"].to_dataset(), SAMPLE_DIMS)
+    chains = posterior["chain"].values.tolist()
+    yield "<h2>The worst parameters</h2>"
+    some = f" The first {figures.MOST_CHAINS} chains are drawn." * (
+        len(chains) > figures.MOST_CHAINS
+    )
+    yield f'<p class="quiet">Chains that agree have flat ranks.{some}</p>'
+    for (label, row), (name, index) in zip(
+        found.worst.iterrows(), found._worst_places, strict=True
+    ):
+        figures_text = f"R-hat {_number(row['rhat'], 3)}, bulk ESS {_number(row['ess_bulk'])}"
+        yield f'<h3>{_text(label)} <span class="quiet">{figures_text}</span></h3>'
+        draws = posterior.variables[name][:, :, *index].values.astype(float)
+        yield _image(figures.trace_and_ranks(draws, chains), "Trace and rank plots")
+
+
+def _sampler(tree: xr.DataTree, found: Diagnosis) -> Iterator[str]:
+    if found.divergences is None and found.bfmi is None:
+        return
+    stats = tree["sample_stats"]
+    diverging, energy = (
+        np.atleast_3d(stats[name].values) if name in stats else None
+        for name in ("diverging", "energy")
+    )
+    yield "<h2>Divergences and energy</h2>"
+    first_energy = None if energy is None else energy[:, :, 0].astype(float)
+    yield _image(figures.sampler(diverging, first_energy), "Divergences by draw, and energy")
+    checks = [(found.divergences, 0), (found.max_treedepth, 0), (found.bfmi, 2)]
+    yield _table(
+        ["chain", "divergences", "at the depth limit", "E-BFMI"],
+        (
+            [chain, *(_number((check or {}).get(chain), digits) for check, digits in checks)]
+            for chain in stats["chain"].values[:_MOST_ROWS].tolist()
+        ),
+    )
+
+
+def _provenance(status: Status) -> Iterator[str]:
+    facts = {"path": status.path, "size": format_bytes(status.stored_bytes), **status.attrs}
+    if status.manifest:
+        facts |= {"created_at": status.manifest.created_at, **status.manifest.identity}
+    rows = [
+        (key, value if isinstance(value, str) else json.dumps(value))
+        for key, value in facts.items()
+    ]
+    yield "<h2>Provenance</h2>"
+    yield _table([], rows[:_MOST_ROWS])
