@@ -35,5 +35,5 @@ def test_rows_stream_in_while_stan_runs_and_its_failures_are_told(tmp_path):
     tree = ts.open(trace)
     assert tree.warmup_posterior.sizes["draw"] == 30 and tree.posterior.sizes["draw"] > 70
     assert (tree.posterior["x"][..., 2] == 2 * tree.posterior["m"]).all()
-    with pytest.raises(SamplerError, match="variable does not exist.*width"):
+    with pytest.raises(SamplerError, match=r"variable does not exist.*width"):
         sample(model, {}, trace=ts.ZarrTrace(tmp_path / "b"), show_progress=False)

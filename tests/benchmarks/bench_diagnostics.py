@@ -1,7 +1,6 @@
 """Summaries and LOO from disk, beside ArviZ and BlackJAX with the draws in memory."""
 
 import os
-import tempfile
 import warnings
 from unittest import mock
 
@@ -75,9 +74,8 @@ def main(parameters=20_000, in_slice=100):
     warnings.simplefilter("ignore", UserWarning)  # Pareto k of made-up likelihoods
     with scratch(needs=3 * 4 * CHAINS * DRAWS * parameters) as folder:
         write_run(folder / "tiny", 2)
-        with tempfile.TemporaryDirectory() as cache:
-            with mock.patch.dict(os.environ, NUMBA_CACHE_DIR=cache):
-                cold, warm = (isolated(first_call, str(folder / "tiny")) for _ in range(2))
+        with mock.patch.dict(os.environ, NUMBA_CACHE_DIR=str(folder / "cache")):
+            cold, warm = (isolated(first_call, str(folder / "tiny")) for _ in range(2))
         report("first ts.summary ever, which compiles", cold, unit=" s")
         report("first ts.summary of a later process", warm, unit=" s")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tracestore as ts
 from tests.benchmarks.bench_diagnostics import CHAINS, DRAWS, write_run
-from tests.benchmarks.harness import isolated, peak_rss, report, scratch, seconds
+from tests.benchmarks.harness import folder_bytes, isolated, peak_rss, report, scratch, seconds
 
 
 def bytes_read():
@@ -24,7 +24,7 @@ def measure(folder, parameters, draws, cap):
     """Seconds a value, after reporting on one run."""
     path = folder / "run"
     write_run(path, parameters, draws)
-    stored = sum(file.stat().st_size for file in (path / "posterior").rglob("*") if file.is_file())
+    stored = folder_bytes(path / "posterior")
     elapsed, read, peak = isolated(summarise, str(path), cap=cap)
     shutil.rmtree(path)
     values = CHAINS * draws * parameters

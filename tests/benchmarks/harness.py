@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,16 @@ def seconds(function, *args, **kwargs):
     start = time.perf_counter()
     function(*args, **kwargs)
     return time.perf_counter() - start
+
+
+def side_by_side(*functions, repeats=3):
+    """The median of the seconds that each returns, taking turns so that drift hits all alike."""
+    rounds = [[function() for function in functions] for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def folder_bytes(path):
+    return sum(file.stat().st_size for file in Path(path).rglob("*") if file.is_file())
 
 
 def _status_bytes(field):

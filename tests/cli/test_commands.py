@@ -134,13 +134,15 @@ def test_watch_follows_a_job_on_a_terminal_and_as_json(tmp_path):
         screen += shown()
         time.sleep(0.01)
     assert watcher.wait(1) == 0
+    while rest := shown():
+        screen += rest
     for expected in (
         b"running",
         b"finished",
         b"R-hat up to",
         f"Divergences: {2 * writer.n_draws:,}".encode(),
     ):
-        assert expected in (screen := screen + shown())
+        assert expected in screen
     view = json.loads(subprocess.check_output([*command, "--json", "--once"]))
     assert (view["status"], view["chains"][0]["draws"]) == ("finished", writer.n_draws)
 

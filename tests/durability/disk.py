@@ -42,7 +42,8 @@ class Disk:
                 self.note()
                 function(*args, **kwargs)
                 if is_sync:
-                    self._synced[inode := self._hold(os.dup(args[0]))] = self._visible(inode)
+                    inode = self._hold(os.dup(args[0]))
+                    self._synced[inode] = self._visible(inode)
 
         return call
 

@@ -68,7 +68,7 @@ def nutpie(folder):
         compiled, draws=DRAWS, zarr_store=store("cold.zarr"), save_warmup=False, **options
     )
     running = nutpie.sample(
-        compiled, draws=1_000_000, zarr_store=store("killed.zarr"), blocking=False, **options
+        compiled, draws=50_000, zarr_store=store("killed.zarr"), blocking=False, **options
     )
     while running and not all(
         (folder / f"killed.zarr/posterior/theta/c/{c}/8").exists() for c in (0, 1)

@@ -1,8 +1,8 @@
-import pickle
 import subprocess
 import sys
 
 import arviz as az
+import numcodecs
 import numpy as np
 import pandas as pd
 import pytest
@@ -110,14 +110,12 @@ def test_bad_tables(tmp_path, content, message):
 
 
 def test_a_pickled_array_is_never_decoded(tmp_path, monkeypatch):
-    import numcodecs
-
     xr.Dataset({"x": (("chain", "draw", "i"), np.ones((1, 4, 2)))}).to_zarr(
         tmp_path / "a", group="posterior", zarr_format=2, consolidated=False
     )
     options = {"filters": [numcodecs.Pickle()], "attributes": {"_ARRAY_DIMENSIONS": ["i"]}}
     zarr.open_group(tmp_path / "a/posterior").create_array("i", data=np.arange(1, 3), **options)
-    monkeypatch.delattr(pickle, "loads")
+    monkeypatch.delattr(numcodecs.Pickle, "decode")
     assert ts.convert(tmp_path / "a", tmp_path / "run").posterior["x"].shape == (1, 4, 2)
     assert ts.summary(tmp_path / "a", kind="stats")["mean"].tolist() == [1, 1]
 
@@ -154,7 +152,7 @@ def test_nutpies_store_whole_and_killed(tmp_path):
     )
     assert set(whole.posterior.data_vars) == {"theta", "sigma"}
     killed = ts.convert(tmp_path / "killed.zarr", tmp_path / "b")
-    assert DRAWS <= killed.posterior.sizes["draw"] < 1_000_000
+    assert DRAWS <= killed.posterior.sizes["draw"] < 50_000
     assert np.isfinite(killed.posterior["theta"]).all() and killed.sample_stats["n_steps"].all()
     for name in ("posterior", "warmup_posterior", "sample_stats"):
         xr.testing.assert_equal(

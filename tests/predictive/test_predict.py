@@ -108,7 +108,7 @@ def test_labels_and_bad_functions(tree):
         ts.predict(tree, lambda key, draw, x: {"total": jnp.sum(x)}, observations=X)
     with pytest.raises(InvalidInputError, match="one length"):
         ts.predict(tree, line, observations=(X, X[1:]))
-    with pytest.raises(InvalidInputError, match="for the first draw it was"):
+    with pytest.raises(InvalidInputError, match="at first it was"):
         ts.predict(
             tree, lambda rng, draw: np.ones(rng.integers(9)), backend="numpy", random_seed=0
         ).compute()

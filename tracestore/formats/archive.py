@@ -100,7 +100,7 @@ def _staging(place: Location, cleanup: ExitStack) -> Folder:
     return folder
 
 
-def _run(calls: list[tuple[Callable[[Any], Any], Any]], advance: Callable[[int], None]) -> Any:
+def _run(calls: Sequence[tuple[Callable[[Any], Any], Any]], advance: Callable[[int], None]) -> Any:
     name = f"archive-{uuid.uuid4().hex}"
     graph = {
         (name, i): Task((name, i), call, DataNode(None, data))

@@ -92,12 +92,12 @@ def _attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _table(tree: xr.DataTree, file: Path, memory: int) -> None:
     posterior = sources.group_of(tree, "posterior")
-    weights = (
+    weights: dict[Any, Any] = (
         {"log_weight__": tree["sample_stats/log_weight"].variable}
         if posterior.attrs.get("weighted")
         else {}
     )
-    found = {**sources.variables_of(posterior), **weights}
+    found: dict[Any, Any] = {**sources.variables_of(posterior), **weights}
     names = ["chain", "draw"]
     for name, variable in found.items():
         own = [name] if name in weights else labels.row_labels(posterior, name, SAMPLE_DIMS)

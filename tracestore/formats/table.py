@@ -104,5 +104,5 @@ def _copy(
             f"{file}, line {lines[row]:.0f}: draw {draw[row]:.0f} comes twice in one chain. Remove "
             "the row, or add a column named chain."
         )
-    check_limit(file, "the number of chains", np.count_nonzero(~is_same_chain), MAX_IMPORTED_CHAINS)
+    check_limit(file, "the number of chains", int((~is_same_chain).sum()), MAX_IMPORTED_CHAINS)
     return np.split(order, np.flatnonzero(~is_same_chain) + 1)

@@ -141,7 +141,7 @@ def _arrays(
         chunks = [tuple(span.stop - span.start for span in each) for each in cut]
         own = f"{name}-{number}"
         keys = [(own, *index[: len(cut)], *(0 for _ in whole)) for index in grid]
-        picks = {
+        picks: dict[Any, Any] = {
             key: Task(key, dict.__getitem__, TaskRef((name, *index)), variable)
             for key, index in zip(keys, grid, strict=True)
         }

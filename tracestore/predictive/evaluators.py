@@ -165,8 +165,8 @@ class NumpyEvaluator:
                     or not np.can_cast(value.dtype, first.dtype)
                 ):
                     raise InvalidInputError(
-                        f"For chain and draw {draws.numbers[row].tolist()}, {name!r} is {value.dtype} "
-                        f"of shape {value.shape}, but for the first draw it was {first or 'absent'}."
+                        f"For chain and draw {draws.numbers[row]}, {name!r} is {value.dtype} "
+                        f"of shape {value.shape}, but at first it was {first or 'absent'}."
                     )
                 results[name][row] = value
         return results

@@ -23,7 +23,7 @@ def resample(data: Any, draws: int | None = None, *, random_seed: Any = None) ->
         stats = tree.children.get("sample_stats", ()) if isinstance(tree, xr.DataTree) else ()
         if not isinstance(tree, xr.DataTree) or "log_weight" not in stats:
             raise InvalidInputError("There are no weights: sample_stats has no log_weight.")
-        log_weights = tree["sample_stats"]["log_weight"].values.astype(float)
+        log_weights = np.asarray(tree["sample_stats/log_weight"], float)
     top = log_weights.max(axis=-1, keepdims=True, initial=-np.inf)
     if log_weights.ndim != 2 or not np.isfinite(top).all():
         raise InvalidInputError(
@@ -60,6 +60,7 @@ def _picked(group: xr.Dataset, picks: list[np.ndarray]) -> xr.Dataset:
         for i, chosen in enumerate(picks)
     ]
     joined = chains[0] if len(chains) == 1 else xr.concat(chains, "chain", data_vars="minimal")
-    for holder in [joined, *joined.variables.values()]:
+    holders: list[Any] = [joined, *joined.variables.values()]
+    for holder in holders:
         holder.attrs = {key: value for key, value in holder.attrs.items() if key != "weighted"}
     return joined

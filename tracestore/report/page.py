@@ -58,7 +58,8 @@ def _text(value: object) -> str:
 
 
 def _image(svg: bytes, description: str) -> str:
-    return f'<img alt="{description}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
+    encoded = base64.b64encode(svg).decode()
+    return f'<img alt="{description}" src="data:image/svg+xml;base64,{encoded}">'
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -78,7 +79,7 @@ def _variables(found: Diagnosis) -> Iterator[str]:
     some = f"The worst {len(shown)} of {len(found.variables):,} variables. " * (
         len(shown) < len(found.variables)
     )
-    yield f'<p class="quiet">{some}Range, middle half and median. The dashed line is the threshold.</p>'
+    yield f'<p class="quiet">{some}Range, middle half and median, with the threshold dashed.</p>'
     yield _image(figures.spread(found, list(shown.index)), "The spread of R-hat and ESS")
     columns = {"parameters": 0, "high_rhat": 0, "low_ess": 0, "max_rhat": 3, "min_ess_bulk": 0}
     yield _table(
@@ -110,7 +111,7 @@ def _worst(tree: xr.DataTree, found: Diagnosis) -> Iterator[str]:
 def _sampler(tree: xr.DataTree, found: Diagnosis) -> Iterator[str]:
     if found.divergences is None and found.bfmi is None:
         return
-    stats = tree["sample_stats"]
+    stats = tree["sample_stats"].to_dataset()
     diverging, energy = (
         np.atleast_3d(stats[name].values) if name in stats else None
         for name in ("diverging", "energy")

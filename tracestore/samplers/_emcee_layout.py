@@ -23,7 +23,7 @@ def columns_by_name(names: ParameterNames | None) -> Columns | None:
         return None
     pairs = names.items() if isinstance(names, Mapping) else ((n, i) for i, n in enumerate(names))
     return {
-        name: [*map(operator.index, at)] if np.iterable(at) else operator.index(at)  # type: ignore[arg-type]
+        name: [*map(operator.index, at)] if np.iterable(at) else operator.index(at)
         for name, at in pairs
     }
 

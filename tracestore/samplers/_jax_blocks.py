@@ -153,18 +153,18 @@ class Program:
 
         def store(plan: _Plan, carry: Any, buffers: Any) -> None:
             values, stats = jax.tree.map(lambda x: self._on_host(x, plan.rows), buffers)
-            state = {"steps": plan.start + plan.count, "leaves": jax.tree.leaves(carry)}
+            state = {"steps": plan.start + plan.steps, "leaves": jax.tree.leaves(carry)}
             with signals.uninterrupted():
                 if plan.rows:
                     writer.extend(values, stats, plan.warmup)
                 writer._mark(state | (notes or {}))
-            pace.note(plan.count)
-            advance(plan.count * width, "Warming up" if plan.warmup else "Sampling")
+            pace.note(plan.steps)
+            advance(plan.steps * width, "Warming up" if plan.warmup else "Sampling")
 
         pending = None
         for plan in self._plans(done, phases, pace):
             try:
-                numbers = np.array([plan.start, plan.count, plan.first_kept], np.int32)
+                numbers = np.array([plan.start, plan.steps, plan.first_kept], np.int32)
                 carry, buffers = self._block(carry, self._operands, numbers)
             finally:
                 if pending:
@@ -200,7 +200,7 @@ class Program:
 
 class _Plan(NamedTuple):
     start: int
-    count: int
+    steps: int
     first_kept: int
     rows: int
     warmup: bool

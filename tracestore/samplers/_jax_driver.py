@@ -60,7 +60,7 @@ class Job:
         check_counts(self.trace, **counts, **positive)
         total = self.chains or self.trace._settings.chains or 1
         has_axis = self.chain is None and (self.chains is not None or total > 1)
-        key = jax.random.key(key) if isinstance(key, numbers.Integral) else key
+        key = jax.random.key(int(key)) if isinstance(key, numbers.Integral) else key
         keys = jax.random.split(key, total) if total > 1 else key[None]
         state, operands = jax.tree.map(jnp.asarray, (state, operands))
         size = min(self.chain_batch or total, total)

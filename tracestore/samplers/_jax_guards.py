@@ -17,7 +17,7 @@ def settled(before: Any, after: Any) -> Any:
     """The first state, in the types that a step returns, which must be its own."""
     if jax.tree.structure(before) != jax.tree.structure(after):
         raise InvalidInputError(
-            f"A step must return a state like the one it was given, but {jax.tree.structure(before)} "
+            f"A step must keep the structure of its state, but {jax.tree.structure(before)} "
             f"became {jax.tree.structure(after)}. Keep no history in the state: the trace has it."
         )
 
@@ -30,7 +30,7 @@ def settled(before: Any, after: Any) -> Any:
             )
         if old.dtype != new.dtype and not old.weak_type:
             raise InvalidInputError(
-                f"{leaf} is {old.dtype} before a step and {new.dtype} after it. Start it as {new.dtype}."
+                f"{leaf} is {old.dtype} before a step and {new.dtype} after it. Start it so."
             )
         is_weak = getattr(old, "weak_type", False)
         return (

@@ -112,7 +112,7 @@ class MCMC(numpyro.infer.MCMC):
         notes = {"call": self._calls, "key": None if key is carried else seed_of(key)}
         started = self._started(slots, key, init_params)
         program, carry = next(started)
-        continues = self._identity is not None
+        continuing: Any = {"resume": True, "overwrite": False} if self._identity else {}
         self._identity = self._identity or self._identity_of(program, key, init_params, phases)
         recording = self.trace._begin(
             chains=self.num_chains,
@@ -121,10 +121,11 @@ class MCMC(numpyro.infer.MCMC):
             identity=self._identity,
             dims=model.dims,
             attrs=library_attrs("numpyro", random_seed=seed_of(key), tuning_steps=self.num_warmup),
-            **({"resume": True, "overwrite": False} if continues else {}),
+            **continuing,
         )
         model.store_data(recording)
-        total, finals = self.num_chains * sum(phase.steps for phase in phases), []
+        total = self.num_chains * sum(phase.steps for phase in phases)
+        finals: list[Any] = []
         with progress(total, show=self.progress_bar) as advance:
             for slot in slots:
                 if finals:

@@ -84,8 +84,8 @@ class _Request:
         for name in self._given:
             if stored[name] != sites[name].shape:
                 raise InvalidInputError(
-                    f"{name!r} has shape {stored[name]} in the posterior and {sites[name].shape} in "
-                    "the model. To draw it anew, drop it from the posterior that you pass."
+                    f"{name!r} has shape {stored[name]} in the posterior and {sites[name].shape} "
+                    "in the model. To draw it anew, drop it from the posterior that you pass."
                 )
         self._is_random = self.kind in ("predictive", "prior")
         if drawn and not self._is_random:

@@ -20,7 +20,7 @@ type Task = Callable[[Callable[..., None]], None]
 def run_in_processes(
     tasks: Sequence[Task], method: str | None, advance: Callable[..., None]
 ) -> None:
-    """Call each `task(advance)`. If one fails or this is interrupted, the others commit and stop."""
+    """Call each `task(advance)`. On an error or an interrupt, all commit and stop."""
     context: Any = multiprocessing.get_context(method)
     running = {}
     try:

@@ -136,8 +136,8 @@ class _Request:
                 length = getattr(model.dim_lengths.get(dim), "get_value", lambda size=size: size)()
                 if length != size:
                     raise InvalidInputError(
-                        f"{name!r} has {size} values along {dim!r} in the posterior, and the model now "
-                        f"has {length}. To draw it anew, name it in redraw."
+                        f"{name!r} has {size} values along {dim!r} in the posterior, and the "
+                        f"model now has {length}. To draw it anew, name it in redraw."
                     )
 
     def _bound(self, compiled: Compiled) -> _Bound:

@@ -57,7 +57,7 @@ class Backend(emcee.backends.Backend):
             earlier.close()
 
     @property
-    def initialized(self) -> bool:  # type: ignore[override]
+    def initialized(self) -> bool:
         may_continue = self.read_only or self._trace._settings.resume
         return bool(self._started or self._writer or (may_continue and self._snapshot()))
 

@@ -73,7 +73,8 @@ def _apply_ufunc(function: Callable[..., Any], *args: Any, **options: Any) -> An
         )
         function = np.vectorize(function, options.get("output_dtypes"), signature=signature)
     in_blocks = partial(_in_blocks, function, list(map(len, cores)))
-    return xr.apply_ufunc(in_blocks, *args, **options | {"dask": "allowed"})
+    options["dask"] = "allowed"
+    return xr.apply_ufunc(in_blocks, *args, **options)
 
 
 def _is_lazy(value: Any) -> bool:

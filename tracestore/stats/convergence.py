@@ -108,7 +108,7 @@ class _Job:
         if isinstance(data, GroupBy):
             dims = dict.fromkeys([*sources.sample_dims_of(self.sample_dims), *data.group1d.dims])
             job = replace(self, sample_dims=list(dims))
-            return data.map(job.run, args=(chain_axis, draw_axis))  # type: ignore[attr-defined]
+            return data.map(job.run, args=(chain_axis, draw_axis))
 
         with sources.opened(data, self.group) as source:
             if isinstance(source, xr.DataArray):

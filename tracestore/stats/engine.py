@@ -78,8 +78,10 @@ def _compute(
     rounds = [_Round()]
     for name, variable in variables.items():
         layout = layouts[name]
-        results[name] = result = np.full((width, *layout.sizes.values()), np.nan)
-        if variable.size:
+        results[name] = result = np.empty((width, *layout.sizes.values()))
+        if not variable.size:
+            result.fill(np.nan)
+        else:
             most = min(
                 layout.parameters_within(budget // workers), layout.parameters_in(task_bytes)
             )

@@ -108,7 +108,7 @@ def _mean_ess(tree: xr.DataTree, memory: int | str | None, progress: bool | None
 
 
 def _result(
-    elpd_i: xr.DataArray, shape: xr.DataArray, p_loo_i: xr.DataArray, samples: int, pointwise: bool
+    elpd_i: Any, shape: Any, p_loo_i: xr.DataArray, samples: int, pointwise: bool
 ) -> ELPDDataLOO:
     if unfitted := int((shape.isnull() & elpd_i.notnull()).sum()):
         warnings.warn(
@@ -121,6 +121,7 @@ def _result(
     elpd, se, p_loo, _ = array_stats.loo_summary(elpd_i.values, p_loo_i.values)
     if pointwise:
         _warn_pointwise_loo(elpd, elpd_i.values)
+    by_point: Any = {"elpd_i": elpd_i, "pareto_k": shape} if pointwise else {}
     return ELPDDataLOO(
         elpd=elpd,
         se=se,
@@ -130,6 +131,5 @@ def _result(
         scale="log",
         warning=warning,
         good_k=good_k,
-        elpd_i=elpd_i if pointwise else None,
-        pareto_k=shape if pointwise else None,
+        **by_point,
     )

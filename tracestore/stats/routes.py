@@ -60,7 +60,7 @@ def _by_name(function: Callable[..., Any], args: Sequence[Any], kwargs: Argument
     signature = inspect.signature(function)
     bound = signature.bind(*args, **kwargs)
     bound.apply_defaults()
-    arguments = {}
+    arguments: Arguments = {}
     for name, value in bound.arguments.items():
         kind = signature.parameters[name].kind
         arguments.update(value if kind is inspect.Parameter.VAR_KEYWORD else {name: value})

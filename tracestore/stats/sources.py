@@ -84,7 +84,7 @@ def select(
     dataset: xr.Dataset,
     sample_dims: Sequence[Hashable],
     var_names: str | Sequence[str] | None = None,
-    filter_vars: str | None = None,
+    filter_vars: Any = None,
     coords: Mapping[Any, Any] | None = None,
 ) -> xr.Dataset:
     """ArviZ's selection, checked, with each complex variable as `name.real` and `name.imag`."""

@@ -53,7 +53,7 @@ class StoredArray:
 
     def write(self, values: np.ndarray) -> None:
         for position in np.ndindex(self.spec.shard_grid):
-            self.write_shard(position, values[(*self.region(position), ...)])
+            self.write_shard(position, np.asarray(values[self.region(position)], values.dtype))
 
     def region(self, position: tuple[int, ...]) -> tuple[slice, ...]:
         steps = zip(position, self.spec.shards, strict=True)

@@ -15,7 +15,7 @@ type Dims = Mapping[str, str | Sequence[str | None]]
 
 
 def own_dims(given: str | Sequence[str | None]) -> list[str | None]:
-    names = [given] if isinstance(given, str) else list(given)
+    names: list[str | None] = [given] if isinstance(given, str) else list(given)
     return names[2:] if tuple(names[:2]) == SAMPLE_DIMS else names
 
 
@@ -60,7 +60,10 @@ def label_axes(
                 f"{owner!r} has length {size}."
             )
     taken = {*SAMPLE_DIMS, *shapes}
-    for name in [*(key for key in SAMPLE_DIMS if key in shapes), *(k for i in indexes for k in i)]:
+    for name in [
+        *(key for key in SAMPLE_DIMS if key in shapes),
+        *(str(k) for i in indexes for k in i),
+    ]:
         if name in taken:
             raise InvalidInputError(
                 f"{name!r} names a dimension or one of its levels, and also a variable or another "

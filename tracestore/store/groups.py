@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import dask
-import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.system import CPU_COUNT
@@ -21,7 +20,6 @@ from tracestore.store.documents import is_sealed, put_document, read_text
 from tracestore.store.draws import storable_dtype
 from tracestore.store.folder import Folder
 from tracestore.store.labels import encode_labels, multi_index_levels
-from tracestore.store.lazy import StoredView
 from tracestore.store.names import is_safe_key, storage_keys
 from tracestore.store.paths import Location
 from tracestore.store.planner import MB, plan_fixed, tile
@@ -70,7 +68,7 @@ def fixed_arrays(
     return arrays
 
 
-def _in_blocks(name: Hashable, variable: xr.Variable, limit: int) -> da.Array:
+def _in_blocks(name: Hashable, variable: xr.Variable, limit: int) -> Any:
     """Equal blocks that follow those of a lazy source, so that nothing is computed twice."""
     dtype = storable_dtype(str(name), variable.dtype)
     count = max(1, limit // dtype.itemsize)
@@ -82,7 +80,7 @@ def _in_blocks(name: Hashable, variable: xr.Variable, limit: int) -> da.Array:
     else:
         values = variable.data
         unit = tuple(map(max, values.chunks))
-        if math.prod(unit) > count and isinstance(values, StoredView):
+        if math.prod(unit) > count and hasattr(values, "stored_chunks"):
             values = values.rechunk(tile(values.shape, count))
         elif math.prod(unit) > count * 4:
             values = values.rechunk(tile(unit, count))

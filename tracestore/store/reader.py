@@ -94,8 +94,11 @@ def _draw_groups(
     }
     if "log_weight" in groups.get("sample_stats", ()):
         posterior = groups["posterior"]
-        for holder in (posterior, *(posterior.variables[name] for name in posterior.data_vars)):
-            holder.attrs["weighted"] = 1
+        for own in [
+            posterior.attrs,
+            *(each.attrs for each in posterior.data_vars.variables.values()),
+        ]:
+            own["weighted"] = 1
     return groups
 
 

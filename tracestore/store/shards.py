@@ -7,7 +7,7 @@ import itertools
 import math
 import struct
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -34,7 +34,7 @@ def shard_identity(uid: str, group: str, shard_key: str) -> int:
 def encode_shard(spec: ArraySpec, block: np.ndarray, stamp: Stamp) -> Iterator[bytes]:
     """The file for `block`, which starts at a shard's corner, a chunk at a time."""
     index = np.full((math.prod(spec.chunks_per_shard), 2), _ABSENT, "<u8")
-    cuts = [
+    cuts: list[list[Any]] = [
         [slice(start, start + chunk) for start in range(0, shard, chunk)]
         for shard, chunk in zip(spec.shards, spec.chunks, strict=True)
     ]

@@ -20,7 +20,7 @@ class _TreeWithSlashes(xr.DataTree):
         return super().__getitem__(key)
 
 
-def build_tree(groups: Mapping[str, xr.Dataset], attrs: Mapping[str, Any]) -> xr.DataTree:
+def build_tree(groups: Mapping[str, xr.Dataset], attrs: Mapping[Any, Any]) -> xr.DataTree:
     cls: type[xr.DataTree] = xr.DataTree
     nodes = {"/": xr.Dataset(attrs=attrs)}
     for name, dataset in groups.items():

@@ -142,7 +142,7 @@ def _checks(source: Source) -> Iterator[_Check]:
         group, staging = None, None
         with suppress(DamagedRunError):
             group = catalog.load_saved(source, name)
-            staging = group and catalog.staging_of(source, name, group)
+            staging = catalog.staging_of(source, name, group) if group else None
         for key in copies(f"{catalog.SAVED}/{name}"):
             yield _text(source, Damage(key, "", name), required=not staging)
         if group:

@@ -1,0 +1,115 @@
+"""Archives beside compressed netCDF, and Stan import beside `stansummary`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import tracestore as ts
+from tests.benchmarks.bench_diagnostics import write_run
+from tests.benchmarks.harness import isolated, peak_rss, report, reset_peak_rss, scratch, seconds
+
+HEADER = """# stan_version_major = 2
+# stan_version_minor = 39
+# stan_version_patch = 0
+# model = wide_model
+# method = sample (Default)
+#   sample
+#     num_samples = {rows}
+#     num_warmup = 1000 (Default)
+#     save_warmup = false (Default)
+#     thin = 1 (Default)
+#     algorithm = hmc (Default)
+#       hmc
+#         engine = nuts (Default)
+#           nuts
+#             max_depth = 10 (Default)
+lp__,accept_stat__,stepsize__,treedepth__,n_leapfrog__,divergent__,energy__,{names}
+# Adaptation terminated
+# Step size = 0.1
+# Diagonal elements of inverse mass matrix:
+# {ones}
+"""
+FOOTER = "# \n#  Elapsed Time: 1 seconds (Warm-up)\n#                1 seconds (Sampling)\n# \n"
+
+
+def write_csv(file, rows, columns, seed):
+    rng = np.random.default_rng(seed)
+    names = ",".join(f"x.{i + 1}" for i in range(columns))
+    with file.open("w") as text:
+        text.write(HEADER.format(rows=rows, names=names, ones=", ".join("1" * columns)))
+        for _ in range(rows // 100):
+            values = rng.normal(size=(100, 7 + columns))
+            values[:, 1:6] = 0.9, 0.1, 3, 7, 0
+            np.savetxt(text, values, "%.8g", ",")
+        text.write(FOOTER)
+    return file
+
+
+def archives(folder):
+    write_run(folder / "run", 25_000)
+    loaded = ts.open(folder / "run").compute().map_over_datasets(lambda group: group.drop_attrs())
+    compressed = {"/posterior": {"x": {"zlib": True}}}
+    theirs = seconds(loaded.to_netcdf, folder / "run.nc", engine="h5netcdf", encoding=compressed)
+    ours = seconds(ts.archive, folder / "run", folder / "run.zip")
+    own, their = (
+        (folder / name).stat().st_size / loaded.posterior.nbytes for name in ("run.zip", "run.nc")
+    )
+    report(
+        "archive of 400 MB, size beside netCDF",
+        own / their,
+        at_most=1,
+        detail=f"({own:.3f} against {their:.3f} of raw)",
+    )
+    detail = f"({ours:.1f} s with verifying, against {theirs:.1f} s)"
+    report("archive of 400 MB, speed beside netCDF", theirs / ours, at_least=5, detail=detail)
+
+
+def stansummary():
+    import cmdstanpy
+
+    try:
+        return Path(cmdstanpy.cmdstan_path()) / "bin/stansummary"
+    except ValueError:
+        return None
+
+
+def import_growth(file):
+    from tracestore.formats.convert import import_run
+
+    baseline = reset_peak_rss()
+    import_run(file, f"{file}.run", None, False, "64MB", False)
+    return peak_rss() - baseline
+
+
+def imports(folder):
+    files = [write_csv(folder / f"{chain}.csv", 1000, 10_000, chain) for chain in range(4)]
+    code = "import sys, tracestore as ts; print(ts.summary(ts.convert(sys.argv[2:], sys.argv[1])))"
+    quiet = {"check": True, "stdout": subprocess.DEVNULL}
+    ours = seconds(
+        subprocess.run, [sys.executable, "-c", code, folder / "imported", *files], **quiet
+    )
+    if program := stansummary():
+        theirs = seconds(subprocess.run, [program, *files], **quiet)
+        detail = f"({ours:.1f} s with starting Python, against {theirs:.1f} s)"
+        report(
+            "import and summary of 10,000 columns, speed beside stansummary",
+            theirs / ours,
+            at_least=8,
+            detail=detail,
+        )
+    else:
+        print("  CmdStan is not installed, so the target beside stansummary is not measured")
+    short, long = (
+        isolated(import_growth, str(write_csv(folder / f"{n}.csv", n, 1000, 0)))
+        for n in (8000, 80_000)
+    )
+    detail = f"({long / 1e6:.0f} against {short / 1e6:.0f} MB)"
+    report("import memory at ten times the rows", long / short, at_most=1.1, detail=detail)
+
+
+def main():
+    for measure in (archives, imports):
+        with scratch(needs=3e9) as folder:
+            measure(folder)

@@ -1,0 +1,111 @@
+"""A real `LocalCluster` of worker processes, over a folder and over S3."""
+
+import os
+import signal
+from pathlib import Path
+
+import dask
+import jax
+import numpy as np
+import pytest
+import xarray as xr
+
+import tracestore as ts
+from tests.support import bytes_read, require
+from tracestore.samplers.jax import sample
+from tracestore.store.paths import location
+from tracestore.store.remote.source import _ObjectRanges
+from tracestore.store.writer import Writer
+
+distributed = require("distributed")
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
+    with (
+        distributed.LocalCluster(**options) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def die_once(marker):
+    if not Path(marker).exists():
+        Path(marker).touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_chain(path, chain, marker=None):
+    """Returns the draws that it found already there."""
+    extend, found = Writer.extend, []
+
+    def dying(writer, *block):
+        found.append(writer.n_draws)
+        if marker and writer.n_draws > 50:
+            writer.commit()
+            die_once(marker)
+        extend(writer, *block)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Writer, "extend", dying)
+        trace = ts.ZarrTrace(path, chains=2, resume=True, memory="400kB")
+        step = lambda key, x: (0.5 * x + jax.random.normal(key, x.shape), None)  # noqa: E731
+        sample(
+            step, np.zeros(300, "f4"), 0, draws=200, chain=chain, trace=trace, progress_bar=False
+        )
+    return min(found, default=200)
+
+
+def analyse(path, destination, marker=None):
+    def density(rng, draw, y):
+        if marker and distributed.worker.thread_state.__dict__.get("key"):
+            die_once(marker)
+        return {"y": -0.5 * (y - 0.1 * draw["x"][0]) ** 2}
+
+    options = {"observations": np.linspace(0, 1, 50), "backend": "numpy", "random_seed": 0}
+    lazy = ts.predict(path, density, **options)
+    with bytes_read() as reads:
+        ts.save(path, "log_likelihood", lazy)
+        summary, loo = ts.summary(path, round_to="none"), ts.loo(path)
+        tree = ts.open(path)
+        mean = ts.predict(tree, lambda key, draw: draw["x"] + jax.random.normal(key), random_seed=0)
+        found = summary, loo.elpd_i, mean.mean("draw").compute(), ts.archive(path, destination)
+    return *found, sum(reads)
+
+
+@pytest.mark.parametrize("storage", ["folder", "s3"])
+def test_results_equal_local_ones_through_killed_workers(
+    client, tmp_path, storage, request, monkeypatch
+):
+    for chain in range(2):
+        run_chain(tmp_path / "local", chain)
+    expected = analyse(tmp_path / "local", tmp_path / "local.zip")
+    path, archive = tmp_path / "run", tmp_path / "run.zip"
+    if storage == "s3":
+        options = request.getfixturevalue("s3").options(lease_seconds=5)
+        path, archive = (
+            location(request.getfixturevalue("url") + end, options) for end in ("", ".zip")
+        )
+    futures = [
+        client.submit(run_chain, path, 0),
+        client.submit(run_chain, path, 1, tmp_path / "died"),
+    ]
+    assert client.gather(futures)[1] > 50
+
+    fetched, get = [], _ObjectRanges._get
+    monkeypatch.setattr(_ObjectRanges, "_get", lambda *a: fetched.append(found := get(*a)) or found)
+    with dask.config.set(scheduler=client):
+        summary, elpd, mean, _, read = analyse(path, archive, tmp_path / "died again")
+    assert (tmp_path / "died again").exists()
+    # Only labels, and the one draw that a NumPy function is tried on, reach the client.
+    assert read + sum(len(data) for _, data in fetched) < expected[-1] / 20
+    np.testing.assert_allclose(summary, expected[0], rtol=1e-12)
+    xr.testing.assert_allclose(elpd, expected[1], rtol=1e-12)
+    xr.testing.assert_allclose(mean, expected[2], atol=1e-6)
+    xr.testing.assert_equal(ts.open(archive), ts.open(tmp_path / "local"))
