@@ -16,7 +16,7 @@ import tracestore as ts
 from tracestore.samplers.pymc import posterior_predictive, sample_approx
 
 options = arguments(__doc__, "advi")
-ROWS, STEPS, DRAWS = (300, 1500, 50) if options.small else (19_229, 3000, 5000)
+ROWS, STEPS, DRAWS = (2000, 600, 20) if options.small else (19_229, 1500, 5000)
 resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9, 2 * 10**9))
 pytensor.config.floatX = "float32"
 
@@ -32,9 +32,9 @@ with pm.Model():
         layer = pm.Deterministic(f"act{number}", pm.math.tanh(output) if number < 2 else output)
     pm.Categorical("y", logit_p=layer, observed=y)
 
-    approx = pm.fit(
-        STEPS, obj_optimizer=pm.adam(learning_rate=0.01), random_seed=0, progressbar=False
-    )
+    narrow = {f"w{number}": np.full(size, 0.01) for number, size in enumerate([1300, 400, 140])}
+    adam = pm.adam(learning_rate=0.01)
+    approx = pm.fit(STEPS, start_sigma=narrow, obj_optimizer=adam, random_seed=0, progressbar=False)
     started = time.perf_counter()
     trace = ts.ZarrTrace(options.path, overwrite=True)
     idata = sample_approx(approx, DRAWS, trace=trace, random_seed=0)

@@ -3,6 +3,8 @@ import os
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MPLBACKEND", "agg")
+# With fast math, PyMC's own draws depend on whether numba's code is fresh or from its cache.
+os.environ.setdefault("PYTENSOR_FLAGS", "numba__fastmath=False")
 
 settings.register_profile(
     "seeded",

@@ -41,7 +41,7 @@ class Block(NamedTuple):
 
 class Element(NamedTuple):
     variable: str
-    index: tuple[Any, ...]
+    labels: tuple[Any, ...]
     part: str | None  # "real" or "imag"
 
 
@@ -139,17 +139,17 @@ class _Variable:
     """The columns of one variable, as they are met."""
 
     def __init__(self, first: Element) -> None:
-        self.axes: list[dict[Any, int]] = [{} for _ in first.index]  # each label's place
+        self.axes: list[dict[Any, int]] = [{} for _ in first.labels]  # each label's place
         self.is_complex = first.part is not None
         self.entries = array("i")  # for each column: its places, its part and its position
 
     def add(self, position: int, element: Element, where: str) -> None:
-        if len(element.index) != len(self.axes) or (element.part is not None) != self.is_complex:
+        if len(element.labels) != len(self.axes) or (element.part is not None) != self.is_complex:
             raise InvalidInputError(
                 f"{where}: the columns of {element.variable!r} differ in their number of indices, "
                 "or mix real and complex values. Rename those that belong to another variable."
             )
-        for axis, label in zip(self.axes, element.index, strict=True):
+        for axis, label in zip(self.axes, element.labels, strict=True):
             self.entries.append(axis.setdefault(label, len(axis)))
         self.entries.extend((element.part == "imag", position))
 
@@ -172,7 +172,7 @@ def _gather(elements: Iterable[tuple[int, Element]], where: str) -> dict[str, _V
     for position, element in elements:
         if element.variable not in variables:
             check_limit(where, "the number of variables", len(variables) + 1, limits.MAX_VARIABLES)
-            check_limit(where, "a column's number of axes", len(element.index), limits.MAX_INDICES)
+            check_limit(where, "a column's number of axes", len(element.labels), limits.MAX_INDICES)
             variables[element.variable] = _Variable(element)
         variables[element.variable].add(position, element, where)
     if all(map(is_stat, variables)):

@@ -30,7 +30,8 @@ STYLE: Any = {
 
 def _pair(height: float, **options: Any) -> tuple[Figure, Any, Any]:
     figure = Figure((9.5, height), layout="constrained")
-    return figure, *figure.subplots(1, 2, **options)
+    left, right = figure.subplots(1, 2, **options)
+    return figure, left, right
 
 
 def _svg(figure: Figure) -> bytes:

@@ -15,10 +15,11 @@ from tracestore.errors import InvalidInputError
 
 def settled(before: Any, after: Any) -> Any:
     """The first state, in the types that a step returns, which must be its own."""
-    if jax.tree.structure(before) != jax.tree.structure(after):
+    structures = [jax.tree.structure(state) for state in (before, after)]
+    if len(set(structures)) > 1:
         raise InvalidInputError(
-            f"A step must keep the structure of its state, but {jax.tree.structure(before)} "
-            f"became {jax.tree.structure(after)}. Keep no history in the state: the trace has it."
+            f"A step must keep the structure of its state, but {structures[0]} became "
+            f"{structures[1]}. Keep no history in the state: the trace has it."
         )
 
     def settle(path: Any, old: Any, new: Any) -> Any:

@@ -44,7 +44,7 @@ class Schedule:
 def attach(steps: list[Any], schedule: Schedule) -> None:
     detach(steps)
     for position, step in enumerate(steps):
-        step.__class__ = _checkpointed(type(step))
+        step.__class__ = _checkpointed(step.__class__)
         step._tracestore = _Cursor(schedule, position)
 
 

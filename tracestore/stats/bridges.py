@@ -29,7 +29,7 @@ class _Xarray:
 def install() -> None:
     rug = import_module("arviz_plots.visuals").trace_rug
     import_module("xarray_einstats.stats")
-    survival = import_module("arviz_stats.survival")
+    survival: Any = import_module("arviz_stats.survival")
     survival.extract = _loading_result(survival.extract)
     replacements = {
         id(xr): _Xarray(),

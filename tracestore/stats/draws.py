@@ -67,8 +67,8 @@ class Draws:
         position = (self.size - 1) * prob
         below = int(position)
         weight = position - below
-        low = self.ordered[:, below].astype(self.precision)
-        high = self.ordered[:, min(below + 1, self.size - 1)].astype(self.precision)
+        low: np.ndarray = self.ordered[:, below].astype(self.precision)
+        high: np.ndarray = self.ordered[:, min(below + 1, self.size - 1)].astype(self.precision)
         gap = high - low
         result = low + gap * weight if weight < 0.5 else high - gap * (1 - weight)
         return np.where(self.has_nan, np.nan, result.astype(float))
@@ -108,5 +108,5 @@ class Draws:
 
     def _middle(self, ordered: np.ndarray) -> np.ndarray:
         size = ordered.shape[1]
-        middle = ordered[:, (size - 1) // 2 : size // 2 + 1].astype(self.precision)
+        middle: np.ndarray = ordered[:, (size - 1) // 2 : size // 2 + 1].astype(self.precision)
         return np.where(np.isnan(ordered[:, -1]), np.nan, middle.mean(axis=1).astype(float))

@@ -23,7 +23,8 @@ class PyMCLink:
     def __class__(self) -> type:
         """`pm.sample` tests for a private base class, and `isinstance` falls back on this."""
         marker = getattr(sys.modules.get("pymc.backends"), "_ZarrTraceBase", None)
-        return _also(type(self), marker) if marker else type(self)
+        own: type = type(self)
+        return _also(own, marker) if marker else own
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name != "_pymc"}

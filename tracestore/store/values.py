@@ -8,6 +8,7 @@ import collections
 import datetime
 import math
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import PurePath
 from typing import Any
 
@@ -89,7 +90,7 @@ def unpack(packed: Any, buffers: list[memoryview] | None = None) -> Any:
     if kind == "$array":
         dtype, shape, data = packed[kind]
         if dtype == "bfloat16":
-            from ml_dtypes import bfloat16 as dtype  # type: ignore[no-redef]
+            dtype = import_module("ml_dtypes").bfloat16
         raw = base64.b64decode(data) if buffers is None else buffers[data]
         return np.frombuffer(raw, dtype).reshape(shape).copy()
     return _BUILDERS[kind](unpack(packed[kind], buffers))

@@ -54,7 +54,7 @@ class Client:
     def _connect(self) -> Any:
         options = dict(self._options)
         # obstore's 30 s covers a whole transfer, which a large shard on a slow link exceeds.
-        client = {"timeout": timedelta(minutes=10), **options.pop("client_options", {})}
+        client: Any = {"timeout": timedelta(minutes=10), **options.pop("client_options", {})}
         try:
             return from_url(self._bucket, client_options=client, **options)
         except (exceptions.BaseError, ValueError, TypeError) as error:
