@@ -95,6 +95,8 @@ def test_resumes_to_the_same_bits_in_tuning_at_its_end_and_after(tmp_path, name)
 @pytest.mark.parametrize("cores", [1, 2])
 def test_a_population_is_extended_to_the_same_bits(tmp_path, cores):
     options = {"step": pm.DEMetropolis, "chains": 6, "cores": cores}
+    with pytest.raises(ValueError, match="at least 3 chains"):  # and it leaves no lock behind
+        run(schools(), ZarrTrace(tmp_path), step=pm.DEMetropolis)
     run(schools(), ZarrTrace(tmp_path), draws=10, **options)
     assert_same(
         run(schools(), ZarrTrace(tmp_path, resume=True), **options), run(schools(), **options)

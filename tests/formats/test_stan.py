@@ -47,9 +47,10 @@ def convert(tmp_path, content, name="fit.csv"):
         (CSV.replace("\n", "\r"), "fit.csv"),
         ("\ufeff" + CSV, "fit.csv"),
         ("\n" + CSV.replace("\n", "\n\n"), "fit.csv"),
+        ("sep=,\n" + CSV.replace("\n", ",\n"), "fit.csv"),
         (gzip.compress(CSV.encode(), mtime=0), "fit.csv.gz"),
     ],
-    ids=["clean", "crlf", "cr", "bom", "blank lines", "gzip"],
+    ids=["clean", "crlf", "cr", "bom", "blank lines", "spreadsheet", "gzip"],
 )
 def test_thinned_warmup_matrices_and_complex_numbers(tmp_path, content, name):
     tree = convert(tmp_path, content, name)

@@ -105,7 +105,7 @@ class StanCsv:
                     elif total := _TOTAL_TIME.search(line[:100]):
                         self.seconds = float(total[1])
                 elif not text.is_blank(line) and (line[-1] == "\n" or self._keeps_unended(line)):
-                    rows[self._line] = line.removesuffix("\n")
+                    rows[self._line] = line.rstrip("\n,")
             yield self._parse(rows), False
 
     def _keeps_unended(self, line: str) -> bool:

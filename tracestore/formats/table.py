@@ -55,7 +55,7 @@ def _rows(stream: IO[bytes], file: Path, size: int) -> Iterator[dict[int, str]]:
     numbers, is_first = itertools.count(1), True
     for batch in text.read_lines(stream, file, size):
         rows = {
-            number: line.removesuffix("\n")
+            number: line.rstrip("\n,")
             for line, number in zip(batch, numbers, strict=False)
             if not text.is_blank(line) and not text.is_comment(line)
         }

@@ -64,22 +64,23 @@ def is_blank(line: str) -> bool:
 
 
 def is_comment(line: str) -> bool:
-    return re.match(r'[\s"]*#', line) is not None
+    """Stan's, or the line by which a spreadsheet names its delimiter."""
+    return re.match(r'[\s"]*#|sep=.$', line) is not None
 
 
-def column_names(line: str, where: str, delimiter: str = ",") -> list[str]:
+def column_names(line: str, where: str) -> list[str]:
     if "\ufffd" in line or "\0" in line:
         raise InvalidInputError(f"{where}: this is not UTF-8 text. If it is a table, save it so.")
-    check_limit(where, "the number of columns", line.count(delimiter) + 1, MAX_COLUMNS)
+    check_limit(where, "the number of columns", line.count(",") + 1, MAX_COLUMNS)
     outside_labels = re.sub(r'\[[^][]*\]|"[^"]*"', "", line)
     for mark, marks in ((";", "semicolons"), ("\t", "tabs"), ("|", "vertical bars")):
-        if mark in outside_labels.strip() and delimiter not in outside_labels:
+        if mark in outside_labels.strip() and "," not in outside_labels:
             raise InvalidInputError(
                 f"{where}: the columns are separated by {marks}. "
                 "Save the file with commas between columns, and with decimal points."
             )
     try:
-        return [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
+        return [name.strip() for name in next(csv.reader([line.rstrip("\n,")]))]
     except csv.Error as error:
         raise InvalidInputError(f"{where}: these are not column names ({error}).") from error
 

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -25,6 +26,9 @@ from tracestore.store.writer import Writer
 
 _STEP_SETTINGS = ("target_accept", "max_treedepth", "path_length", "tune_interval")
 
+# By thread. `pm.sample` may raise before its first draw, and then tells a trace nothing.
+_unfinished: dict[int, "Sampling"] = {}
+
 
 class Sampling:
     """One call of `pm.sample`."""
@@ -43,6 +47,8 @@ class Sampling:
     ) -> None:
         call = _arguments_of_sample()
         options = call["idata_kwargs"] or {}
+        if earlier := _unfinished.pop(threading.get_ident(), None):
+            earlier.finish()
         self._trace, self._steps = trace, flatten_steps(step)
         self.tuning_steps, self.total = tune, tune + draws
         self.posterior = {"draw": np.broadcast_to(0, draws)}
@@ -88,8 +94,10 @@ class Sampling:
             [state for team in self._teams for state in team.saved],
         )
         steps.attach(self._steps, schedule)
+        _unfinished[threading.get_ident()] = self
 
     def finish(self) -> None:
+        _unfinished.pop(threading.get_ident(), None)
         steps.detach(self._steps)
         with self._opened:
             for team in self._teams:
@@ -129,7 +137,7 @@ class _Team:
     """The chains of one writer: a single one, or a whole population."""
 
     def __init__(self, sampling: Sampling, writer: Writer, members: int | None) -> None:
-        self.sampling, self.writer, self._members = sampling, writer, members
+        self.sampling, self.writer, self.members = sampling, writer, members
         state = writer.state or {"chains": [None] * (members or 1), "seconds": 0.0}
         self.saved, self._earlier_seconds = state["chains"], state["seconds"]
         self.stored = self._at_start = writer.n_draws + writer.n_warmup
@@ -145,10 +153,10 @@ class _Team:
             copied = {name: np.array(value) for name, value in point.items()}
             state = {"draws": self.stored + 1, "point": copied, "steps": found}
         values, stat_values, states = rows.values(point), rows.stats(stats), [state]
-        if self._members:
+        if self.members:
             values = {name: np.array(value) for name, value in values.items()}
             self._pending.append((values, stat_values, state))
-            if len(self._pending) < self._members:
+            if len(self._pending) < self.members:
                 return
             everyone, their_stats, states = map(list, zip(*self._pending, strict=True))
             values, stat_values, self._pending = _stacked(everyone), _stacked(their_stats), []
@@ -192,8 +200,10 @@ class _Chain:
             self._team.add(point, stats, in_warmup)
 
     def close(self) -> None:
-        # After an error `pm.sample` closes this chain alone, and never calls again.
-        if isinstance(sys.exception(), Exception | SystemExit | GeneratorExit):
+        # After an error, or an interrupt of a population, `pm.sample` never calls again.
+        if self._team.members or isinstance(
+            sys.exception(), Exception | SystemExit | GeneratorExit
+        ):
             self._team.sampling.finish()
         else:
             self._team.close()
