@@ -18,7 +18,7 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv
 
 $(READY): pyproject.toml constraints.txt | $(BIN)/uv
-	$(BIN)/uv pip install --quiet -p .venv -c constraints.txt -e ".[dev]"
+	$(BIN)/uv pip install --quiet --compile-bytecode -p .venv -c constraints.txt -e ".[dev]"
 	touch $@
 
 demo: $(READY)

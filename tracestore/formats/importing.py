@@ -1,6 +1,9 @@
 """What every importer produces, and how that becomes a run."""
 
+import itertools
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +22,7 @@ class Import:
     blocks: Callable[[Any], Iterator[Block]]
     draws: int | None = None
     together: bool = False
+    threads: int = 1  # chains that are read at once
     coords: Mapping[str, Any] = field(default_factory=dict)
     dims: Mapping[str, Any] = field(default_factory=dict)
     attrs: Mapping[str, Any] = field(default_factory=dict)
@@ -32,22 +36,35 @@ class Import:
             draws=self.draws,
             identity={"the sampler": "imported draws"},
             exact=False,
+            concurrent=self.threads,
             coords=self.coords,
             dims=self.dims,
             attrs=self.attrs,
             variable_attrs=self.variable_attrs,
             **overrides,
         )
+        has_failed = threading.Event()
+
+        def copy(slot: Any) -> int:
+            with recording.writer(slot) as writer:
+                for block in itertools.takewhile(
+                    lambda _: not has_failed.is_set(), self.blocks(slot)
+                ):
+                    before = writer.n_draws
+                    writer.extend(*block)
+                    advance(writer.n_draws - before)
+                return writer.n_draws + writer.n_warmup
+
         slots: list[Any] = [range(self.chains)] if self.together else list(range(self.chains))
-        stored = 0
-        with progress_bar("Importing", len(slots) * (self.draws or 0) or None, progress) as advance:
-            for slot in slots:
-                with recording.writer(slot) as writer:
-                    for block in self.blocks(slot):
-                        before = writer.n_draws
-                        writer.extend(*block)
-                        advance(writer.n_draws - before)
-                    stored += writer.n_draws + writer.n_warmup
+        total = len(slots) * (self.draws or 0) or None
+        with (
+            progress_bar("Importing", total, progress) as advance,
+            ThreadPoolExecutor(self.threads) as pool,
+        ):
+            try:
+                stored = sum(pool.map(copy, slots))
+            finally:
+                has_failed.set()
         for name, dataset in self.groups.items():
             recording.add_group(name, dataset)
         return stored

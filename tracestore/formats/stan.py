@@ -9,9 +9,14 @@ from tracestore.formats import text
 from tracestore.formats.columns import Block
 from tracestore.formats.importing import Import
 from tracestore.formats.stan_csv import StanCsv
+from tracestore.stats.blocks import cores
+
+_MOST_THREADS = 4
 
 
 def read_stan(files: Sequence[Path], memory: int) -> Import:
+    threads = min(len(files), cores(), _MOST_THREADS)  # parsing releases the GIL
+    memory //= threads
     with text.open_bytes(files[0]) as stream:
         first = StanCsv(stream, files[0], memory)
 
@@ -40,4 +45,4 @@ def read_stan(files: Sequence[Path], memory: int) -> Import:
             message = f"{file} has {rows[0]} draws, where its header announces {csv.n_draws}."
             warnings.warn(message, TraceWarning, stacklevel=2)
 
-    return Import(len(files), blocks, first.n_draws, attrs=first.attrs)
+    return Import(len(files), blocks, first.n_draws, threads=threads, attrs=first.attrs)

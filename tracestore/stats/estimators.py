@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import betaincinv
 
-from tracestore.stats import psis
+from tracestore.stats import psis, ranks
 from tracestore.stats.draws import Draws, split_chains
 from tracestore.stats.mixing import chain_moments, effective_size
 from tracestore.stats.statistic import BATCH_VALUES, FEWEST_DRAWS, Statistic, tail_length
@@ -87,10 +87,6 @@ def _iqr(draws: Draws, quantiles: tuple[float, float]) -> np.ndarray:
     return draws.quantile(high) - draws.quantile(low)
 
 
-def _at_most(values: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    return (values <= limits[:, None, None]).astype(float)
-
-
 def _series(draws: Draws, method: str, prob: Any = None) -> np.ndarray:
     """The chains whose mixing an R-hat or ESS `method` measures."""
     match method:
@@ -105,13 +101,13 @@ def _series(draws: Draws, method: str, prob: Any = None) -> np.ndarray:
         case "sd":
             whole = draws.squared_deviations()
         case "median" | "quantile":
-            whole = _at_most(draws.values, draws.quantile(0.5 if method == "median" else prob))
+            whole = ranks.at_most(draws.values, draws.quantile(0.5 if method == "median" else prob))
         case "local":
             low, high = (draws.quantile(edge) for edge in np.array(prob, float))
-            whole = _at_most(draws.values, high) * (draws.values >= low[:, None, None])
+            whole = ranks.at_most(draws.values, high) * (draws.values >= low[:, None, None])
         case "mad":
             # ArviZ rank-normalises this indicator, a linear map that leaves its ESS as it is.
-            whole = _at_most(draws.distances(), draws.mad)
+            whole = ranks.at_most(draws.distances(), draws.mad)
     return split_chains(whole)
 
 

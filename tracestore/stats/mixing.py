@@ -51,18 +51,14 @@ def _difference(a: float, b: float) -> float:
 def effective_size(series: np.ndarray, relative: bool) -> np.ndarray:
     """ESS by Geyer's initial monotone sequence, as a share of the draws if `relative`."""
     rows, chains, draws = series.shape
-    means, variances = chain_moments(series)
-    within = variances.mean(axis=1)
-    pooled = within + means.var(axis=1, ddof=1) if chains > 1 else within
-    # The autocorrelation at a lag is `base + scale * (sum of products at that lag)`.
-    base = 1 - within * draws / (draws - 1) / pooled
-    scale = 1 / (chains * draws * pooled)
-
-    times = np.empty(rows)
+    means, variances = np.empty((2, rows, chains))
+    times, pooled, base, scale = np.empty((4, rows))
     unfinished = np.zeros(rows, bool)
     centred = np.zeros((chains, draws + _LAGS_AT_ONCE))
     products = np.empty(_MOST_DIRECT_LAGS)
-    _direct_times(series, means, base, scale, centred, products, times, unfinished)
+    _direct_times(
+        series, means, variances, pooled, base, scale, centred, products, times, unfinished
+    )
     del centred
     for row in np.flatnonzero(unfinished):
         products = _products_by_fft(series[row], means[row])
@@ -70,8 +66,8 @@ def effective_size(series: np.ndarray, relative: bool) -> np.ndarray:
 
     size = chains * draws
     result = (1 if relative else size) / np.maximum(times, 1 / np.log10(size))
-    flat = np.flatnonzero(pooled <= _RESOLUTION**2)
-    result[flat[np.ptp(series[flat], axis=(1, 2)) < _RESOLUTION]] = size
+    if len(flat := np.flatnonzero(pooled <= _RESOLUTION**2)):
+        result[flat[np.ptp(series[flat], axis=(1, 2)) < _RESOLUTION]] = size
     return result
 
 
@@ -79,6 +75,8 @@ def effective_size(series: np.ndarray, relative: bool) -> np.ndarray:
 def _direct_times(
     series: np.ndarray,
     means: np.ndarray,
+    variances: np.ndarray,
+    pooled: np.ndarray,
     base: np.ndarray,
     scale: np.ndarray,
     centred: np.ndarray,
@@ -89,6 +87,12 @@ def _direct_times(
     """Autocorrelation times, from only as many lags as Geyer's rule looks at."""
     rows, chains, draws = series.shape
     for row in range(rows):
+        _moments(series[row], means[row], variances[row])
+        within = variances[row].mean()
+        pooled[row] = within + means[row].var() * chains / (chains - 1) if chains > 1 else within
+        # The autocorrelation at a lag is `base + scale * (sum of products at that lag)`.
+        base[row] = 1 - within * draws / (draws - 1) / pooled[row]
+        scale[row] = 1 / (chains * draws * pooled[row])
         for chain in range(chains):
             source, target, mean = series[row, chain], centred[chain], means[row, chain]
             for i in range(draws):

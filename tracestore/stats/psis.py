@@ -5,8 +5,6 @@ from numba import njit
 
 _kernel = njit(cache=True, nogil=True, error_model="numpy")
 
-# Below this spread of log-likelihoods, `exp` of a difference can be inverted without overflow.
-_SAFE_SPREAD = 600.0
 _NEGLIGIBLE_WEIGHT = 10 * np.finfo(float).eps
 
 
@@ -17,7 +15,15 @@ def leave_one_out(log_likelihood: np.ndarray, tail: int) -> np.ndarray:
     highest = parted.max(axis=1)
     result = np.empty((3, len(parted)))
     log_survival = np.log1p(-np.arange(0.5, tail) / tail)
-    _leave_one_out(parted, highest, log_survival, np.empty(tail), result)
+    # NumPy's exp uses vector units, and numba's does not.
+    work = parted - highest[:, None]
+    likelihoods = np.exp(work, out=work).sum(axis=1)
+    np.subtract(parted[:, :1], parted, out=work)
+    weights = np.exp(work, out=work)
+    _leave_one_out(
+        parted, weights, weights[:, tail:].sum(axis=1), log_survival, np.empty(tail), result
+    )
+    result[2] = highest + np.log(likelihoods / parted.shape[1]) - result[0]
 
     # A non-finite draw leaves no estimate. As in ArviZ, k is then infinite unless the tail is
     # untouched, which the kernel has seen to, or collapses onto one impossible draw.
@@ -33,7 +39,8 @@ def leave_one_out(log_likelihood: np.ndarray, tail: int) -> np.ndarray:
 @_kernel
 def _leave_one_out(
     parted: np.ndarray,
-    highest: np.ndarray,
+    raw_weights: np.ndarray,
+    body_weights: np.ndarray,
     log_survival: np.ndarray,
     excess: np.ndarray,
     result: np.ndarray,
@@ -47,24 +54,14 @@ def _leave_one_out(
     tail = excess.size
     for row in range(rows):
         values = parted[row]
-        lowest, top = values[0], highest[row]
-        invertible = top - lowest < _SAFE_SPREAD
-        least_weight = np.exp(lowest - top)
-        weights = likelihoods = 0.0
-        for value in values[tail:]:
-            weight = np.exp(lowest - value)
-            weights += weight
-            likelihoods += least_weight / weight if invertible else np.exp(value - top)
-
-        cutoff = np.exp(lowest - values[tail])
+        lowest, weights, cutoff = values[0], body_weights[row], raw_weights[row, tail]
         for i in range(tail):
-            excess[i] = np.exp(lowest - values[tail - 1 - i]) - cutoff
+            excess[i] = raw_weights[row, tail - 1 - i] - cutoff
         shape, scale = fit_pareto(excess)
 
         weighted = float(size - tail)
         for i in range(tail):
             value = values[tail - 1 - i]
-            likelihoods += np.exp(value - top)
             if np.isfinite(shape):
                 growth = np.expm1(-shape * log_survival[i]) / shape if shape else -log_survival[i]
                 weight = cutoff + scale * growth if scale > 0 else np.nan
@@ -75,10 +72,8 @@ def _leave_one_out(
             else:
                 weights += excess[i] + cutoff
                 weighted += 1
-        elpd = lowest + np.log(weighted / weights)
-        result[0, row] = elpd
+        result[0, row] = lowest + np.log(weighted / weights)
         result[1, row] = shape
-        result[2, row] = top + np.log(likelihoods / size) - elpd
 
 
 @_kernel

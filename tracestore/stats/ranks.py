@@ -10,6 +10,7 @@ _kernel = njit(cache=True, nogil=True, error_model="numpy")
 
 # Unsigned indices spare numba its test for negative ones on every access.
 _ONE = np.uint64(1)
+_STRETCH = np.uint64(64)
 # Past this many moves a value, repairing the radix order costs more than a comparison sort.
 _REPAIR_MOVES = 24
 _LARGEST_CACHED_TABLE = 1 << 20
@@ -193,6 +194,18 @@ def _merge_inward(
             left += from_left
 
 
+@_kernel
+def at_most(values: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """One where a value of shape (parameter, chain, draw) is within its limit, and else zero."""
+    result = np.empty(values.shape)
+    for row in range(values.shape[0]):
+        for chain in range(values.shape[1]):
+            source, target, limit = values[row, chain], result[row, chain], limits[row]
+            for i in range(values.shape[2]):
+                target[i] = source[i] <= limit
+    return result
+
+
 def normal_scores(ordered: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Normal quantiles of average ranks, in the original positions. NaN spreads to its row."""
     size = ordered.shape[1]
@@ -221,14 +234,19 @@ def _scatter_scores(
     size = np.uint64(ordered.shape[1])
     for row in range(ordered.shape[0]):
         source, positions, target = ordered[row], order[row], scores[row]
-        first = np.uint64(0)
-        while first < size:
-            last = first
-            while last + _ONE < size and source[last + _ONE] == source[first]:
-                last += _ONE
-            score = table[first + last]
-            target[positions[first]] = score
-            while first < last:
-                first += _ONE
-                target[positions[first]] = score
-            first += _ONE
+        for i in range(size):
+            target[positions[i]] = table[i + i]
+        # Ties are rare, so they are looked for in stretches, without a branch for each value.
+        last = np.uint64(0)
+        for start in range(np.uint64(0), size - _ONE, _STRETCH):
+            stop, has_tie = min(start + _STRETCH, size - _ONE), False
+            for i in range(start, stop):
+                has_tie |= source[i] == source[i + _ONE]
+            first = max(start, last) if has_tie else stop
+            while first < stop:
+                last = first
+                while last + _ONE < size and source[last + _ONE] == source[first]:
+                    last += _ONE
+                for i in range(first, last + _ONE):
+                    target[positions[i]] = table[first + last]
+                first = last = last + _ONE
