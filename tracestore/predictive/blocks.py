@@ -18,6 +18,7 @@ from tracestore.errors import InvalidInputError
 from tracestore.predictive.inputs import Draws, Posterior
 from tracestore.stats.blocks import cores
 from tracestore.store.dimensions import Dims, label_axes, own_dims
+from tracestore.store.planner import tile as even_tile
 from tracestore.store.schema import SAMPLE_DIMS
 
 # A function sees observations in tiles whose size no budget changes, so neither do its results.
@@ -107,7 +108,11 @@ def _block_shape(
     limit = min(_LARGEST_BLOCK, memory // (4 * cores()))
     fitting = max(1, limit // (made + posterior.draw_bytes(evaluator.needed)))
     grain = posterior.stored_draws(evaluator.needed)
-    length = draws if fitting >= draws else fitting - fitting % grain or fitting
+    length = (
+        even_tile((draws,), fitting)[0]
+        if fitting < grain or fitting >= draws
+        else fitting - fitting % grain
+    )
     together = max(1, min(fitting // draws, chains // _MOST_CHAIN_BLOCKS))
     tiles = max(1, min(fitting // (together * length), _LARGEST_COLUMN // (chains * draws * made)))
     return together, length, tiles * observations.tile if observations else 1

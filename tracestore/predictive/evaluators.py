@@ -1,7 +1,9 @@
 """Running a user's function on a block of draws: compiled with JAX, or one by one with NumPy."""
 
+import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -18,6 +20,8 @@ from tracestore.store.draws import storable_dtype, walk
 
 type Function = Callable[..., Any]
 
+_CALL_BYTES = 4 * 2**20
+
 
 def seed_number(seed: Any) -> int:
     """A seed as an integer: given as one, as a key or a generator, or left to chance."""
@@ -32,6 +36,17 @@ def seed_number(seed: Any) -> int:
         raise InvalidInputError(
             f"random_seed={seed!r} must be an integer from 0, a JAX key or a NumPy generator."
         ) from None
+
+
+def _keys(seed: np.ndarray, numbers: np.ndarray, tile: int) -> np.ndarray:
+    """A key's two words for each chain and draw. In the program, `fold_in` is slow to compile."""
+    mixed = seed
+    for part in (numbers.view(np.uint64)[:, 0], np.uint64(tile)):
+        mixed = mixed + part  # then SplitMix64's finaliser, which is one to one
+        mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9
+        mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB
+        mixed ^= mixed >> 31
+    return mixed[:, None].view(np.uint32)
 
 
 class JaxEvaluator:
@@ -52,13 +67,12 @@ class JaxEvaluator:
             remedy,
         )
         self._is_tiled = data is not None
-        self._seed = np.random.SeedSequence(seed).generate_state(2)
+        self._seed = np.random.SeedSequence(seed).generate_state(1, np.uint64)
         self._blank = {
             name: jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(posterior.dtypes[name]))
             for name, shape in posterior.shapes.items()
         }
-        numbers = np.zeros(3, np.uint32)
-        traced = self._one.trace(self._blank, self._seed, numbers, data, args)
+        traced = self._one.trace(self._blank, np.zeros(2, np.uint32), data, args)
         if not traced.out_info:
             raise InvalidInputError("The function returns no array.")
         self.outputs = {
@@ -80,17 +94,15 @@ class JaxEvaluator:
     def _one(self) -> Any:
         function, nested, is_tiled = self._function, self._posterior.nested, self._is_tiled
 
-        def one(draw: dict[str, Any], seed: Any, numbers: Any, data: Any, args: Any) -> Any:
-            key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-            for number in numbers:
-                key = jax.random.fold_in(key, number)
+        def one(draw: dict[str, Any], words: Any, data: Any, args: Any) -> Any:
+            key = jax.random.wrap_key_data(words, impl="threefry2x32")
             result = function(key, nested(draw.__getitem__), *[data] * is_tiled, *args)
             return dict(zip(leaf_names(result, "x"), jax.tree.leaves(result), strict=True))
 
         return jax.jit(one)
 
     def _compile(self, *example: Any) -> Any:
-        def block(inputs: Any, seed: Any, numbers: Any, count: Any, data: Any, args: Any) -> Any:
+        def block(inputs: Any, keys: Any, count: Any, data: Any, args: Any) -> Any:
             # Not vmap, whose rounding depends on how many draws it is given.
             def body(row: Any, results: Any) -> Any:
                 draw = {
@@ -99,33 +111,35 @@ class JaxEvaluator:
                     else jnp.zeros(blank.shape, blank.dtype)
                     for name, blank in self._blank.items()
                 }
-                made = self._one(draw, seed, numbers[row], data, args)
+                made = self._one(draw, keys[row], data, args)
                 return {
                     n: rows.at[row].set(made[n].astype(rows.dtype)) for n, rows in results.items()
                 }
 
-            empty = {
-                n: jnp.empty((len(numbers), *o.shape), o.dtype) for n, o in self.outputs.items()
-            }
+            empty = {n: jnp.empty((len(keys), *o.shape), o.dtype) for n, o in self.outputs.items()}
             return jax.lax.fori_loop(jnp.int32(0), count, body, empty)
 
         return jax.jit(block).lower(*example).compile()
 
     def __call__(self, draws: Draws, rows: int, tile: int, data: Any) -> dict[str, np.ndarray]:
-        def padded(values: np.ndarray) -> np.ndarray:
-            missing = [(0, rows - len(draws)), *[(0, 0)] * (values.ndim - 1)]
-            return np.pad(values, missing) if rows > len(draws) else values
-
-        inputs = {name: padded(draws[name]) for name in self.needed}
-        numbers = padded(np.insert(draws.numbers, 2, tile, axis=1))
-        arguments = inputs, self._seed, numbers, np.int32(len(draws)), data, self._args
-        options = rows, self._signature
-        program = compiled_once(
-            self._fingerprint, options, lambda: self._compile(*arguments), self._remedy
+        # Small calls reuse XLA's buffers. Mapping fresh ones can cost more than filling them.
+        size = sum(
+            math.prod(output.shape) * output.dtype.itemsize for output in self.outputs.values()
         )
-        return {
-            name: np.asarray(values)[: len(draws)] for name, values in program(*arguments).items()
-        }
+        size += self._posterior.draw_bytes(self.needed)
+        rows = max(1, min(rows, _CALL_BYTES // max(size, 1)))
+        given = {name: draws[name] for name in self.needed}, _keys(self._seed, draws.numbers, tile)
+        results = {n: np.empty((len(draws), *o.shape), o.dtype) for n, o in self.outputs.items()}
+        for start in range(0, len(draws), rows):
+            count = min(rows, len(draws) - start)
+            part = slice(start, start + rows) if count == rows else np.arange(rows) % count + start
+            inputs, keys = jax.tree.map(itemgetter(part), given)
+            arguments = inputs, keys, np.int32(count), data, self._args
+            build = partial(self._compile, *arguments)
+            program = compiled_once(self._fingerprint, (rows, self._signature), build, self._remedy)
+            for name, values in program(*arguments).items():
+                results[name][start : start + count] = np.asarray(values)[:count]
+        return results
 
 
 class NumpyEvaluator:

@@ -1,6 +1,7 @@
 """Compiled kernels that sort, fold and rank. Every array has one parameter a row."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -242,7 +243,7 @@ def _scatter_scores(
             stop, has_tie = min(start + _STRETCH, size - _ONE), False
             for i in range(start, stop):
                 has_tie |= source[i] == source[i + _ONE]
-            first = max(start, last) if has_tie else stop
+            first: Any = max(start, last) if has_tie else stop
             while first < stop:
                 last = first
                 while last + _ONE < size and source[last + _ONE] == source[first]:
