@@ -113,7 +113,8 @@ def main():
             print(f"  {name} is not installed, so its target is not measured")
             continue
         theirs, ours = side_by_side(
-            *(partial(isolated, timed, name, is_ours, is_wide) for is_ours in (False, True))
+            *(partial(isolated, timed, name, is_ours, is_wide) for is_ours in (False, True)),
+            repeats=1 if is_wide else 3,  # those take a minute each
         )
         detail = f"({ours:.1f} against {theirs:.1f} s)"
         report(

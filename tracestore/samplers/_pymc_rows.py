@@ -20,11 +20,14 @@ class Rows:
         self._function, self._inputs = stock.fn, [each.name for each in model.value_vars]
         self.names = list(get_default_varnames(stock.varnames, include_transformed=transformed))
         self._outputs = [(name, stock.varnames.index(name)) for name in self.names]
-        self._stats: dict[str, list[tuple[int, Any]]] = {}
+        owners: dict[str, list[tuple[int, Any]]] = {}
         for position, dtypes in enumerate(stats_dtypes):
             for name, dtype in dtypes.items():
                 if name not in ("tune", "in_warmup") and np.dtype(dtype).kind in "biuf":
-                    self._stats.setdefault(name, []).append((position, np.dtype(dtype).type))
+                    owners.setdefault(name, []).append((position, np.dtype(dtype).type))
+        stats = [(ARVIZ_NAMES.get(name, name), name, each) for name, each in owners.items()]
+        self._single = [(stored, name, *each[0]) for stored, name, each in stats if len(each) == 1]
+        self._shared = [stat for stat in stats if len(stat[2]) > 1]
 
     def values(self, point: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Arrays that the next call overwrites."""
@@ -32,8 +35,7 @@ class Rows:
         return {name: outputs[position] for name, position in self._outputs}
 
     def stats(self, stats: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        row = {}
-        for name, owners in self._stats.items():
-            found = [cast(stats[position].get(name, 0)) for position, cast in owners]
-            row[ARVIZ_NAMES.get(name, name)] = found[0] if len(found) == 1 else np.array(found)
+        row = {stored: cast(stats[at].get(name, 0)) for stored, name, at, cast in self._single}
+        for stored, name, owners in self._shared:
+            row[stored] = np.array([cast(stats[at].get(name, 0)) for at, cast in owners])
         return row

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -76,6 +77,7 @@ class Sampling:
             **labels_of(model, options),
         )
         store_data(recording, model)
+        self.closer = ThreadPoolExecutor(1, "tracestore-closing")
         self.started = time.perf_counter()
         with ExitStack() as opened:
             slots = [range(chains)] if is_population else range(chains)
@@ -99,7 +101,7 @@ class Sampling:
     def finish(self) -> None:
         _unfinished.pop(threading.get_ident(), None)
         steps.detach(self._steps)
-        with self._opened:
+        with self._opened, self.closer:
             for team in self._teams:
                 team.close()
 
@@ -141,6 +143,7 @@ class _Team:
         state = writer.state or {"chains": [None] * (members or 1), "seconds": 0.0}
         self.saved, self._earlier_seconds = state["chains"], state["seconds"]
         self.stored = self._at_start = writer.n_draws + writer.n_warmup
+        self._closing: Future[None] | None = None
         self._pending: list[tuple[Any, Any, Any]] = []
 
     @property
@@ -168,9 +171,14 @@ class _Team:
                 self.writer._mark({"chains": states, "seconds": self._seconds})
         self.stored += 1
         if self.stored == self.sampling.total:
-            self.close()  # its buffers make room for the next chain
+            # Its buffers make room for the next chain, and the other workers need not wait.
+            self._closing = self.sampling.closer.submit(self._close)
 
     def close(self) -> None:
+        closing, self._closing = self._closing, None
+        closing.result() if closing else self._close()
+
+    def _close(self) -> None:
         if self.stored > self._at_start:
             self.writer._annotate({"sampling_time": self._seconds})
         self.writer.close()

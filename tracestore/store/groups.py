@@ -46,6 +46,8 @@ def fixed_arrays(
         if is_coordinate or variable.dtype.kind not in "biufcV" or not variable.size:
             values, encoding = encode_labels(name, variable)
             block = None
+        elif variable.chunks is None and variable.nbytes <= min(block_bytes, MB):
+            values, block = np.asarray(variable, storable_dtype(str(name), variable.dtype)), None
         else:
             values = _in_blocks(name, variable, block_bytes)
             block = values.chunksize
@@ -190,6 +192,8 @@ def _write_arrays(targets: list[StoredArray], sources: list[Any], memory: int) -
                 name=f"save-{uuid.uuid4().hex}",
             )
         )
+    if not writes:
+        return
     # One graph, so that variables which come from the same task share it.
     workers = dask.config.get("num_workers", None) or CPU_COUNT
     with dask.config.set(num_workers=max(1, min(workers, memory // (3 * block_bytes)))):

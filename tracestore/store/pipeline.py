@@ -130,17 +130,25 @@ class Pipeline:
     def mark(self, state: Any) -> None:
         self._mark = self.counts, state
 
-    def commit(self, *, on_time: bool = False, attrs: Any = None, closed: bool = False) -> None:
+    def commit(
+        self,
+        *,
+        on_time: bool = False,
+        attrs: Any = None,
+        closed: bool = False,
+        is_last: bool = False,
+    ) -> None:
+        """The last writer to close also brings every array's own metadata up to date."""
         with self._commit_lock:
             if self.failure is not None:
                 raise self.failure
             try:
-                self._commit(on_time, attrs, closed)
+                self._commit(on_time, attrs, closed, is_last)
             except BaseException as error:
                 self._fail(error)
                 raise
 
-    def _commit(self, on_time: bool, attrs: Any, closed: bool) -> None:
+    def _commit(self, on_time: bool, attrs: Any, closed: bool, is_last: bool) -> None:
         with self._lock:
             mark = self._mark  # read before the counts, which it must not be ahead of
             counts = self.counts
@@ -168,7 +176,7 @@ class Pipeline:
         self._saved_mark = mark or self._saved_mark
         # Readers go by the record. If another writer is publishing, a timed commit need not queue.
         with suppress(ChainBusyError), self._folder.run_lock(wait=not on_time):
-            publish(self._folder, every_node=closed, manifest=self._manifest)
+            publish(self._folder, every_node=is_last, manifest=self._manifest)
 
     def _commit_on_time(self, interval: float) -> None:
         pause = interval

@@ -79,6 +79,11 @@ class Recording:
             own.push(held.pop_all())
         return writer
 
+    def note_closing(self, chains: range) -> bool:
+        """Whether this is the last of the writers that are open here."""
+        self._open.discard(chains.start)
+        return not self._open
+
     def add_group(self, name: str, data: Mapping[str, Any] | xr.Dataset) -> None:
         """Store a model's data. A run that is being resumed keeps what it has."""
         settings = self.settings

@@ -122,18 +122,19 @@ class Writer:
     def close(self) -> None:
         """Commit and release the chain. Closing twice does nothing."""
         if self._closed:
+            signals.forget(self)  # another thread could not put the handlers back
             return
         with signals.uninterrupted(), self._held:
             self._closed = True
-            pipeline = self._pipeline
+            pipeline, is_last = self._pipeline, self._recording.note_closing(self._chains)
             try:
                 if pipeline is not None:
                     pipeline.stop()
                     if not self._has_failed:
-                        pipeline.commit(attrs=self._attrs, closed=True)
+                        pipeline.commit(attrs=self._attrs, closed=True, is_last=is_last)
                 elif self._manifest is not None:
                     with self._folder.run_lock():  # a crash may have left it behind
-                        publish(self._folder, every_node=True, manifest=self._manifest)
+                        publish(self._folder, every_node=is_last, manifest=self._manifest)
             finally:
                 self._start = Counts(self.n_draws, self.n_warmup)
                 self._pipeline, self._slots = None, ([], [])
