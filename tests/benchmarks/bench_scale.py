@@ -20,7 +20,7 @@ class GraphBuilt(Exception):
     pass
 
 
-def simulate(chains, draws, shape, memory="256MB"):
+def simulate(chains, draws, shape, memory="256MB", budget="512MB"):
     """The real planner, reader and graph builder, for float32 draws that do not exist."""
     settings = ts.ZarrTrace("unused", chains=chains, draws=draws, memory=memory)._settings
     first = {
@@ -39,7 +39,7 @@ def simulate(chains, draws, shape, memory="256MB"):
     start, baseline = time.perf_counter(), reset_peak_rss()
     posterior = _dataset(source, "posterior", group, None, (range(chains), range(draws)))
     with dask.config.set(scheduler=capture, num_workers=2), suppress(GraphBuilt):
-        ts.summary(posterior)
+        ts.summary(posterior, memory=budget)
     return {
         "chunk": spec.chunks,
         "shard": spec.shards,
@@ -77,8 +77,9 @@ def awkward(variables, chains, draws):
 def main():
     for label, *job in [
         ("64 x 4,000 x 1 million", 64, 4000, (1_000_000,)),
-        ("the same with memory=2GB", 64, 4000, (1_000_000,), "2GB"),
+        ("the same with 2 GB to write, 16 GB to read", 64, 4000, (1_000_000,), "2GB", "16GB"),
         ("4 x 1,000 x 100 million", 4, 1000, (10_000, 10_000)),
+        ("the same with 8 GB to write, 16 GB to read", 4, 1000, (10_000, 10_000), "8GB", "16GB"),
     ]:
         print(f"  {label}: {isolated(simulate, *job)}", flush=True)
     for label, tenth, whole in [

@@ -1,6 +1,7 @@
 """What every benchmark shares: fresh processes, peak memory, scratch space and reporting."""
 
 import json
+import os
 import resource
 import shutil
 import statistics
@@ -80,6 +81,8 @@ def isolated(function, *args, cap=None):
             [sys.executable, "-c", _CALL, call],
             cwd=REPOSITORY,
             check=True,
+            # Arrow's own allocator reserves 1 GiB that it never touches, which the cap would count.
+            env=os.environ | ({"ARROW_DEFAULT_MEMORY_POOL": "system"} if cap else {}),
             preexec_fn=cap and (lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))),
         )
         return json.load(result)

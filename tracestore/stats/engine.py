@@ -82,9 +82,8 @@ def _compute(
         if not variable.size:
             result.fill(np.nan)
         else:
-            most = min(
-                layout.parameters_within(budget // workers), layout.parameters_in(task_bytes)
-            )
+            wanted = layout.parameters_in(max(task_bytes, layout.efficient_bytes))
+            most = min(layout.parameters_within(budget // workers), wanted)
             _add_variable(rounds, variable, sample_dims, layout, most, result)
 
     values = sum(variable.size for variable in variables.values())
