@@ -16,7 +16,7 @@ type Tile = dict[Hashable, slice]
 _DEFAULT_MEMORY = "512MB"
 # Larger blocks are no faster, and leave cores idle at the end.
 LARGEST_BLOCK = 32 << 20
-_MANY_FILES, _LEAST_READ = 1024, 256 << 10
+_MANY_FILES, _LEAST_READ = 256, 256 << 10
 # Our reader fills a block in place. Others may hold it as stored, decoded and joined at once.
 _OUR_COPIES, _OTHERS_COPIES = 1.5, 3
 # The kernels' sorted copies, ranks, scores and spectra, for each value in a batch.
@@ -48,7 +48,7 @@ class Layout:
         self._grain = [max(1, min(grain.get(dim, 1), size)) for dim, size in self.sizes.items()]
         # The parameters that one chunk of the source spans.
         self.column = math.prod(self._grain)
-        # A block of a very long run crosses thousands of files, and should not nibble at each.
+        # A block of a large run crosses hundreds of files, and should not nibble at each.
         crossed = math.prod(
             -(-variable.sizes[d] // max(1, grain.get(d, 0) or variable.sizes[d]))
             for d in sample_dims
