@@ -18,7 +18,7 @@ def code_of(page):
     )
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
     code = code_of(page)
     for library in re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE):

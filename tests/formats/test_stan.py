@@ -168,7 +168,7 @@ PUBLIC = {
     "posteriordb/eight*.zip": (10, 0, 1000),
     "posteriordb/garch*.zip": (10, 0, 1000),
     "posteriordb/low*.zip": (10, 0, 1000),
-    "posteriordb/expected.json": "line 4",
+    "posteriordb/expected.json": "line 2, .* not a number",
     "stan/bern?.csv": (4, 0, 1000),
     "stan/bernoulli_500.csv": (1, 0, 500),
     "stan/bernoulli_default.csv": (1, 0, 1000),

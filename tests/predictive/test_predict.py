@@ -1,3 +1,7 @@
+import threading
+import time
+
+import dask
 import dask.array as da
 import jax
 import jax.numpy as jnp
@@ -136,6 +140,23 @@ def test_save_is_whole_or_absent_and_replaces_only_on_request(tree, tmp_path):
     with pytest.raises(InvalidInputError, match="own draws"):
         ts.save(tmp_path, "posterior", lazy)
     assert ts.verify(tmp_path).ok
+
+
+def test_a_failed_save_leaves_no_task_writing(tree, tmp_path):
+    both_run, ended = threading.Barrier(2), threading.Event()
+
+    def make(block, block_id=None):
+        both_run.wait(60)
+        if block_id == (0,):
+            raise ZeroDivisionError
+        time.sleep(0.3)
+        ended.set()
+        return block
+
+    values = da.zeros(2**21, chunks=2**20).map_blocks(make, meta=np.empty(0))
+    with dask.config.set(num_workers=2), pytest.raises(ZeroDivisionError):
+        ts.save(tmp_path, "extra", xr.Dataset({"y": ("i", values)}))
+    assert ended.is_set() and not list(tmp_path.glob("_tracestore/incoming/*/*"))
 
 
 def test_save_stays_within_its_budget(tree, tmp_path):

@@ -100,7 +100,8 @@ def test_results_equal_local_ones_through_killed_workers(
 
     fetched, get = [], _ObjectRanges._get
     monkeypatch.setattr(_ObjectRanges, "_get", lambda *a: fetched.append(found := get(*a)) or found)
-    with dask.config.set(scheduler=client):
+    # By name: a nanny pickles the settings to restart its worker, and a client cannot be pickled.
+    with dask.config.set(scheduler="distributed"), client.as_current():
         summary, elpd, mean, _, read = analyse(path, archive, tmp_path / "died again")
     assert (tmp_path / "died again").exists()
     # Only labels, and the one draw that a NumPy function is tried on, reach the client.

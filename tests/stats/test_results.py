@@ -100,8 +100,8 @@ def test_loo_is_arvizs_and_can_be_compared(path):
 )
 def test_reductions_stay_within_the_budget(wide, name):
     function, tree = getattr({"ts": ts, "az": az}[name[:2]], name[3:]), ts.open(wide)
-    if name == "az.summary":  # its default table holds a string for every cell
-        function = partial(function, fmt="xarray")
+    if name == "az.summary":  # to format or round, ArviZ makes a Python object of every cell
+        function = partial(function, fmt="xarray", round_to="none")
     function(tree.isel(x_dim_0=slice(200)))
     with dask.config.set({"tracestore.memory": "30MB"}):
         assert peak_allocation(function, tree) < 45e6 < tree.posterior.nbytes / 2

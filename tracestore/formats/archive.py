@@ -10,8 +10,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import dask.base
-import dask.threaded
 from dask.callbacks import Callback
 from dask.task_spec import DataNode, Task
 
@@ -25,7 +23,6 @@ from tracestore.formats.staging import (
     refuse_existing,
     scratch_beside,
 )
-from tracestore.stats.blocks import cores, is_distributed
 from tracestore.store import catalog
 from tracestore.store.catalog import Manifest, Record
 from tracestore.store.checkpoints import checkpoint_key, read_checkpoint
@@ -34,6 +31,7 @@ from tracestore.store.folder import Folder
 from tracestore.store.paths import Location, Options, PathLike, Remote, location, shared_locations
 from tracestore.store.progress import progress_bar
 from tracestore.store.publish import publish
+from tracestore.store.scheduling import cores, is_distributed, scheduler
 from tracestore.store.sizes import parse_memory
 from tracestore.store.sources import Source, ZipSource
 from tracestore.store.storage import folder_at, locate
@@ -106,9 +104,8 @@ def _run(calls: Sequence[tuple[Callable[[Any], Any], Any]], advance: Callable[[i
         (name, i): Task((name, i), call, DataNode(None, data))
         for i, (call, data) in enumerate(calls)
     }
-    get = dask.base.get_scheduler() or dask.threaded.get
     with Callback(posttask=lambda *_: advance(1)):
-        return get(graph, list(graph), num_workers=cores())
+        return scheduler(cores())(graph, list(graph))
 
 
 def _stage_metadata(

@@ -15,12 +15,12 @@ from tracestore.errors import InvalidInputError
 from tracestore.formats.staging import new_file, refuse_existing
 from tracestore.formats.text import spreadsheet_safe
 from tracestore.stats import labels, sources
-from tracestore.stats.blocks import cores
 from tracestore.store.lazy import StoredView
 from tracestore.store.names import storage_keys
 from tracestore.store.paths import Location, Options, PathLike, shared_locations
 from tracestore.store.planner import tile
 from tracestore.store.reader import open_run
+from tracestore.store.scheduling import cores, on_threads
 from tracestore.store.schema import SAMPLE_DIMS
 from tracestore.store.sizes import parse_memory
 from tracestore.store.values import plain
@@ -43,7 +43,7 @@ def export(
         raise InvalidInputError(f"{place} must end in .nc or .csv. For a zip, use ts.archive.")
     refuse_existing(place, overwrite)
     tree, budget = open_run(origin), parse_memory(memory)
-    with new_file(place) as built, dask.config.set(scheduler="threads"):
+    with new_file(place) as built, dask.config.set(scheduler=on_threads):
         writer(tree, built, budget)
     return place
 

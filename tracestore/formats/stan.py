@@ -9,7 +9,7 @@ from tracestore.formats import text
 from tracestore.formats.columns import Block
 from tracestore.formats.importing import Import
 from tracestore.formats.stan_csv import StanCsv
-from tracestore.stats.blocks import cores
+from tracestore.store.scheduling import cores
 
 _MOST_THREADS = 4
 

@@ -16,9 +16,9 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.inputs import Draws, Posterior
-from tracestore.stats.blocks import cores
 from tracestore.store.dimensions import Dims, label_axes, own_dims
 from tracestore.store.planner import tile as even_tile
+from tracestore.store.scheduling import cores
 from tracestore.store.schema import SAMPLE_DIMS
 
 # A function sees observations in tiles whose size no budget changes, so neither do its results.

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import dask
 import xarray as xr
-from dask.system import CPU_COUNT
 
 from tracestore.stats.statistic import BATCH_VALUES
 from tracestore.store.sizes import parse_memory
@@ -28,10 +27,6 @@ def budget(memory: int | str | None) -> int:
     if memory is None:
         memory = dask.config.get("tracestore.memory", _DEFAULT_MEMORY)
     return parse_memory(memory)
-
-
-def cores() -> int:
-    return dask.config.get("num_workers", None) or CPU_COUNT
 
 
 class Layout:
@@ -108,8 +103,3 @@ def _grain(variable: xr.Variable) -> dict[Hashable, int]:
         return {}
     preferred = variable.encoding.get("preferred_chunks", {})
     return {dim: size if isinstance(size, int) else max(size) for dim, size in preferred.items()}
-
-
-def is_distributed() -> bool:
-    """Whether tasks go to a `dask.distributed` client."""
-    return hasattr(getattr(dask.base.get_scheduler(), "__self__", None), "scheduler_info")

@@ -11,6 +11,7 @@ import xarray as xr
 
 from tracestore.stats import blocks
 from tracestore.stats.blocks import Layout, Tile
+from tracestore.store.scheduling import cores
 
 type Arguments = dict[str, Any]
 
@@ -100,7 +101,7 @@ def transform(
     """A lazy result as large as `array`, from a `function` that treats each parameter alone."""
     layout = Layout(array.variable, dims)
     first = function(array.isel({dim: slice(1) for dim in layout.sizes}).compute())
-    shape = layout.block_shape(max(1, parameters_a_block(layout) // blocks.cores()))
+    shape = layout.block_shape(max(1, parameters_a_block(layout) // cores()))
     source = array.data.rechunk(tuple(shape.get(dim, -1) for dim in array.dims))
     data = source.map_blocks(
         partial(_transform_block, function, array.dims),

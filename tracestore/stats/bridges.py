@@ -11,6 +11,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import wrapt
 import xarray as xr
 
 from tracestore.stats import blocks
@@ -27,22 +28,32 @@ class _Xarray:
 
 @cache
 def install() -> None:
-    rug = import_module("arviz_plots.visuals").trace_rug
+    """Each package is bridged once it is imported, which takes a second that many never need."""
+    wrapt.register_post_import_hook(_bridge_stats, "arviz_stats")
+    wrapt.register_post_import_hook(_bridge_plots, "arviz_plots")
+    if not hasattr(da.Array, "item"):
+        da.Array.item = lambda self, *index: self.compute().item(*index)  # type: ignore[attr-defined]
+
+
+def _bridge_stats(_: Any) -> None:
     import_module("xarray_einstats.stats")
     survival: Any = import_module("arviz_stats.survival")
     survival.extract = _loading_result(survival.extract)
-    replacements = {
-        id(xr): _Xarray(),
-        id(xr.apply_ufunc): _apply_ufunc,
-        id(rug): _loading_mask(rug),
-    }
+    _replace(("arviz_stats.", "xarray_einstats."), {})
+
+
+def _bridge_plots(package: Any) -> None:
+    rug = package.visuals.trace_rug
+    _replace(("arviz_plots.",), {id(rug): _loading_mask(rug)})
+
+
+def _replace(packages: tuple[str, ...], more: dict[int, Any]) -> None:
+    replacements = {id(xr): _Xarray(), id(xr.apply_ufunc): _apply_ufunc, **more}
     for name, module in list(sys.modules.items()):
-        if name.startswith(("arviz_stats.", "arviz_plots.", "xarray_einstats.")):
+        if name.startswith(packages):
             for attribute, value in list(vars(module).items()):
                 if id(value) in replacements:
                     setattr(module, attribute, replacements[id(value)])
-    if not hasattr(da.Array, "item"):
-        da.Array.item = lambda self, *index: self.compute().item(*index)  # type: ignore[attr-defined]
 
 
 def _loading_result(function: Callable[..., Any]) -> Callable[..., Any]:

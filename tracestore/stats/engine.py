@@ -7,8 +7,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import dask.base
-import dask.threaded
 import numpy as np
 import xarray as xr
 from dask.callbacks import Callback
@@ -19,6 +17,7 @@ from tracestore.stats.blocks import Layout, Tile
 from tracestore.stats.spool import spooled
 from tracestore.stats.statistic import BATCH_VALUES, Statistic
 from tracestore.store.progress import progress_bar
+from tracestore.store.scheduling import cores, scheduler
 
 # A job with fewer values than this is over before a progress bar could be read.
 _WORTH_A_BAR = 50_000_000
@@ -67,7 +66,7 @@ def _compute(
     layouts = {name: Layout(variable, sample_dims) for name, variable in variables.items()}
     # Fewer workers on whole chunks beat more workers that each decode the same chunk.
     neediest = max((each.working_bytes(each.column) for each in layouts.values()), default=1)
-    workers = max(1, min(blocks.cores(), budget // max(1, neediest)))
+    workers = max(1, min(cores(), budget // max(1, neediest)))
     total = sum(variable.nbytes for variable in variables.values())
     task_bytes = min(
         blocks.LARGEST_BLOCK, max(total // (_TASKS_A_WORKER * workers), 8 * BATCH_VALUES)
@@ -191,9 +190,8 @@ def _run(
     def count(key: Any, *_: Any) -> None:
         advance(sum(block.size for block in tasks.get(key, ())))
 
-    get = dask.base.get_scheduler() or dask.threaded.get
     with Callback(posttask=count):
-        outputs = get(work.graph, list(tasks), num_workers=workers)
+        outputs = scheduler(workers)(work.graph, list(tasks))
     for members, output in zip(tasks.values(), outputs, strict=True):
         start = 0
         for block in members:

@@ -13,6 +13,7 @@ from tracestore.stats import blocks
 from tracestore.store.claiming import adopt_folder
 from tracestore.store.groups import save_group
 from tracestore.store.reader import open_run
+from tracestore.store.scheduling import is_distributed
 from tracestore.store.storage import folder_at
 
 _MOST_PASSES = 2
@@ -33,7 +34,7 @@ def spooled(
     }
     parent = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
     size = sum(variable.nbytes for variable in costly.values())
-    if not costly or blocks.is_distributed() or size > 0.9 * shutil.disk_usage(parent).free:
+    if not costly or is_distributed() or size > 0.9 * shutil.disk_usage(parent).free:
         yield variables
         return
     with tempfile.TemporaryDirectory(prefix="tracestore-", dir=parent) as folder:

@@ -10,7 +10,6 @@ from typing import Any
 import dask
 import numpy as np
 import xarray as xr
-from dask.system import CPU_COUNT
 
 from tracestore.errors import InvalidInputError, RunExistsError
 from tracestore.store import catalog
@@ -24,6 +23,7 @@ from tracestore.store.names import is_safe_key, storage_keys
 from tracestore.store.paths import Location
 from tracestore.store.planner import MB, plan_fixed, tile
 from tracestore.store.publish import ROOT, group_nodes, publish, put_nodes
+from tracestore.store.scheduling import cores, scheduler
 from tracestore.store.schema import SAMPLE_DIMS, ArraySpec, GroupSpec
 from tracestore.store.storage import folder_at
 from tracestore.store.values import pack
@@ -195,9 +195,7 @@ def _write_arrays(targets: list[StoredArray], sources: list[Any], memory: int) -
     if not writes:
         return
     # One graph, so that variables which come from the same task share it.
-    workers = dask.config.get("num_workers", None) or CPU_COUNT
-    with dask.config.set(num_workers=max(1, min(workers, memory // (3 * block_bytes)))):
-        dask.compute(*writes)
+    dask.compute(*writes, scheduler=scheduler(max(1, min(cores(), memory // (3 * block_bytes)))))
 
 
 class _ShardWriter:

@@ -1,0 +1,29 @@
+"""Running graphs on whichever dask scheduler is active."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dask.base
+import dask.threaded
+from dask.system import CPU_COUNT
+
+
+def cores() -> int:
+    return dask.config.get("num_workers", None) or CPU_COUNT
+
+
+def is_distributed() -> bool:
+    """Whether tasks go to a `dask.distributed` client."""
+    return hasattr(getattr(dask.base.get_scheduler(), "__self__", None), "scheduler_info")
+
+
+def scheduler(workers: int) -> Callable[..., Any]:
+    get = dask.base.get_scheduler() or dask.threaded.get
+    return partial(on_threads if get is dask.threaded.get else get, num_workers=workers)
+
+
+def on_threads(graph: Any, keys: Any, num_workers: int | None = None, **options: Any) -> Any:
+    """dask's own raises while other tasks still run, and those would write after a clean-up."""
+    with dask.threaded.ContextAwareThreadPoolExecutor(num_workers or cores()) as pool:
+        return dask.threaded.get(graph, keys, pool=pool, **options)
