@@ -79,17 +79,17 @@ def peak_allocation(function, *args, **kwargs):
 
 @contextmanager
 def bytes_read():
-    """A list that gains the length of every read from a stored shard."""
-    from tracestore.store.sources import Ranges
+    """A list that gains the length of every read from a shard in a folder or a zip."""
+    from tracestore.store.ranges import DiskRanges, StreamRanges
 
-    seen, read = [], Ranges.read
+    seen = []
 
-    def counting(self, offset, length):
-        seen.append(length)
-        return read(self, offset, length)
+    def counting(fetch):
+        return lambda self, start, end: seen.append(end - start) or fetch(self, start, end)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Ranges, "read", counting)
+        for kind in (DiskRanges, StreamRanges):
+            patch.setattr(kind, "fetch", counting(kind.fetch))
         yield seen
 
 

@@ -15,6 +15,7 @@ import xarray as xr
 import tracestore as ts
 from tests.stats import regression
 from tests.stats.regression import Refitter
+from tests.support import run_python
 from tracestore.stats import plugin, routes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -169,6 +170,22 @@ def assert_same(actual, expected):
         assert actual == expected
     else:
         np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-12)
+
+
+def test_arviz_may_be_imported_after_a_run_is_opened(tmp_path):
+    code = """
+        import sys, numpy as np, tracestore as ts
+        x = np.random.default_rng(0).normal(size=(2, 50))
+        with ts.ZarrTrace(sys.argv[1], chains=2).writer(range(2)) as writer:
+            writer.extend({"x": x}, {"diverging": x > 1})
+        tree = ts.open(sys.argv[1])
+        print({"arviz_plots", "arviz_stats", "zarr"} & sys.modules.keys())
+        import arviz as az
+        az.plot_trace(tree)
+        lazy, loaded = (az.summary(each, kind="stats_median") for each in (tree, tree.compute()))
+        print(lazy.equals(loaded))
+    """
+    assert run_python(code, tmp_path).split() == ["set()", "True"]
 
 
 def test_the_sweep_misses_nothing():

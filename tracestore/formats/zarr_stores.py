@@ -12,7 +12,6 @@ from tracestore.errors import TraceWarning
 from tracestore.formats.importing import Import
 from tracestore.formats.trees import read_tree
 from tracestore.store.catalog import KINDS, group_name
-from tracestore.store.foreign import open_zarr_groups
 
 # PyMC's and nutpie's names for ArviZ's.
 ARVIZ_NAMES = {
@@ -28,6 +27,8 @@ type Groups = dict[str, xr.Dataset]
 
 
 def read_zarr(path: Path, memory: int, scratch: Path, *, save_warmup: bool = True) -> Import:
+    from tracestore.store.foreign import open_zarr_groups  # loads zarr
+
     groups, lengths = open_zarr_groups(path), None
     if "_sampling_state" in groups:
         lengths = _tidy_pymc(groups)

@@ -11,7 +11,6 @@ from arviz_base import convert_to_datatree, rcParams
 from arviz_base.utils import _var_names
 
 from tracestore.errors import InvalidInputError, RunNotFoundError
-from tracestore.store.foreign import open_zarr_groups
 from tracestore.store.reader import open_run
 
 
@@ -35,6 +34,8 @@ def _open_path(path: Any) -> xr.DataTree:
     except RunNotFoundError as not_ours:
         try:
             if os.path.isdir(path):
+                from tracestore.store.foreign import open_zarr_groups  # loads zarr
+
                 return xr.DataTree.from_dict(open_zarr_groups(Path(path)))
             if os.path.isfile(path):
                 return xr.open_datatree(path, cache=False)

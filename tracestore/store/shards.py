@@ -13,8 +13,8 @@ import google_crc32c
 import numpy as np
 
 from tracestore.store.codecs import CorruptError, with_checksum, without_checksum
+from tracestore.store.ranges import Ranges
 from tracestore.store.schema import ArraySpec
-from tracestore.store.sources import Ranges
 
 _STAMP = struct.Struct("<4sIIQ")
 _MAGIC = b"TRST"

@@ -14,6 +14,7 @@ from tracestore.errors import DamagedRunError, InvalidInputError
 from tracestore.store import locks
 from tracestore.store.names import PRIVATE
 from tracestore.store.paths import Location
+from tracestore.store.ranges import DiskRanges, Ranges, StreamRanges
 
 # What reading raises when a file is there, but is not what it should be.
 UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, IsADirectoryError, NotADirectoryError)
@@ -23,26 +24,9 @@ class ReplacedError(Exception):
     """An object was replaced between two reads of it. Open it again."""
 
 
-class Ranges:
-    """Parts of one version of a file."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def tail(self, length: int) -> tuple[int, bytes]:
-        """The file's size, and up to `length` bytes from its end."""
-        size = self._file.seek(0, 2)
-        return size, self.read(max(0, size - length), length)
-
-    def expect(self, spans: Iterable[tuple[int, int]]) -> None:
-        """Announce the offsets and lengths that will be read, for storage that joins requests."""
-
-    def read(self, offset: int, length: int) -> bytes:
-        self._file.seek(offset)
-        return self._file.read(length)
-
-
 class Source(ABC):
+    _ranges = StreamRanges
+
     def __init__(self, path: Location) -> None:
         self.path = path
 
@@ -80,7 +64,7 @@ class Source(ABC):
     @contextmanager
     def ranges(self, key: str) -> Iterator[Ranges]:
         with self.open(key) as file:
-            yield Ranges(file)
+            yield self._ranges(file)
 
     def read(self, key: str, limit: int | None = None) -> bytes | None:
         try:
@@ -102,6 +86,7 @@ class Source(ABC):
 
 class FolderSource(Source):
     path: Path
+    _ranges = DiskRanges
 
     def open(self, key: str) -> IO[bytes]:
         return open(f"{self.path}/{key}", "rb", buffering=0)

@@ -9,12 +9,10 @@ from typing import IO, Any
 from tracestore.store.locks import LOCKS
 from tracestore.store.names import PRIVATE
 from tracestore.store.paths import Remote, location
+from tracestore.store.ranges import Ranges
 from tracestore.store.remote.client import CONFLICTS, Client
-from tracestore.store.sources import Ranges, ReplacedError, Source, ZipSource
+from tracestore.store.sources import ReplacedError, Source, ZipSource
 from tracestore.store.workers import requests
-
-_LARGEST_REQUEST = 8 * 2**20
-_LARGEST_GAP = 2**18  # bytes that are cheaper to fetch and drop than to ask around
 
 
 class BucketSource(Source):
@@ -104,11 +102,12 @@ def _name(path: str) -> str:
 class _ObjectRanges(Ranges):
     """Every request after the first names the version, so parts of two are never mixed."""
 
+    largest_request, largest_gap = 8 * 2**20, 2**18
+
     def __init__(self, client: Client, key: str) -> None:
+        super().__init__()
         self._client, self._key = client, key
         self._version: dict[str, Any] = {}
-        self._expected: list[tuple[int, int]] = []
-        self._start, self._held = 0, b""
 
     def _get(self, span: Any) -> tuple[int, bytes]:
         def get(store: Any, path: str) -> tuple[int, bytes]:
@@ -138,21 +137,10 @@ class _ObjectRanges(Ranges):
                 if self.size():
                     raise
                 return 0, b""
-        size = self.size()  # Azure takes no suffix ranges
-        return self._get((max(0, size - length), size)) if size else (0, b"")
+        return super().tail(length)  # Azure takes no suffix ranges
 
-    def expect(self, spans: Iterable[tuple[int, int]]) -> None:
-        self._expected = sorted(spans)
-
-    def read(self, offset: int, length: int) -> bytes:
-        if not self._start <= offset <= offset + length <= self._start + len(self._held):
-            end = offset + length
-            for start, size in self._expected:
-                if start > end + _LARGEST_GAP or start + size - offset > _LARGEST_REQUEST:
-                    break
-                end = max(end, start + size)
-            self._start, self._held = offset, self._get((offset, end))[1]
-        return self._held[offset - self._start : offset - self._start + length]
+    def fetch(self, start: int, end: int) -> bytes:
+        return self._get((start, end))[1]
 
 
 class _ObjectFile(io.RawIOBase):
