@@ -17,7 +17,7 @@ EXAMPLES = {
     "netket_rbm": ("netket", r"(?s)at 15: \S+ \S+ 0 compiles.*at 15: \S+ \S+ 0 compiles"),
     "numpyro_sites": (
         "numpyro",
-        r"Run 1: \d+ compiles, (\d+) live.*(\nRun \d: 0 compiles, \1 live.*){8}",
+        r"Run 0: \d+ compiles, (\d+) live.*(\nRun \d: 0 compiles, \1 live.*){9}",
     ),
     "pyro_chains": ("pyro", r"beta\[1\] +-(1\.9|2)(?s:.*)second half: .* 0 in shared memory"),
 }
@@ -35,3 +35,6 @@ def test_example(tmp_path, name):
     done = subprocess.run(command, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr[-3000:]
     assert re.search(expected, done.stdout) and "Peak memory" in done.stdout, done.stdout
+    if name == "numpyro_sites":
+        objects = list(map(int, re.findall(r"(\d+) objects", done.stdout)))
+        assert objects[9] - objects[5] < 40, objects

@@ -51,7 +51,8 @@ def outline(
 
     if model is None:
         return Outline({}, 0)
-    equations = jax.make_jaxpr(look)(jax.eval_shape(jax.random.key, 0)).eqns
+    # JAX would keep a record of each call for as long as `jax.random.key` itself lives.
+    equations = jax.make_jaxpr(look)(jax.eval_shape(lambda: jax.random.key(0))).eqns
     made: Any = (variable.aval for equation in equations for variable in equation.outvars)
     sizes = (aval.size * aval.dtype.itemsize for aval in made if hasattr(aval, "dtype"))
     return Outline(sites, max(sizes, default=0))
