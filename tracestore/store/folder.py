@@ -95,7 +95,11 @@ class LocalFolder(FolderSource, Folder):
             self._make(target.parent)
             try:
                 with open(temporary, "wb", buffering=2**18) as file:
-                    file.writelines([parts] if isinstance(parts, bytes) else parts)
+                    if isinstance(parts, bytes):
+                        file.write(parts)
+                    else:
+                        with disk.core:
+                            file.writelines(parts)
                     file.flush()
                     os.fsync(file.fileno())
                 os.replace(temporary, target)

@@ -24,6 +24,8 @@ class _Pool:
         self._lock = threading.Lock()
         self._threads = 0
         self._unfinished = 0
+        # Taken to encode. If all threads did so at once, all would then wait for the disk at once.
+        self.core = threading.Semaphore(os.cpu_count() or 1)
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
