@@ -30,7 +30,8 @@ def measure(folder, parameters, draws, cap):
     values = CHAINS * draws * parameters
     label = f"{parameters:,} parameters x {CHAINS} x {draws:,} draws ({4 * values / 1e9:.1f} GB)"
     detail = f"(peak {peak / 1e6:.0f} MB, capped at {cap / 1e6:.0f} MB)"
-    report(f"ts.summary of {label}", elapsed, unit=" s", detail=detail)
+    limit = 120 if parameters >= 1_000_000 else None
+    report(f"ts.summary of {label}", elapsed, at_most=limit, unit=" s", detail=detail)
     report("  bytes read beside bytes stored", read / stored, at_most=1.05)
     return elapsed / values
 
