@@ -80,7 +80,8 @@ print(
     f"\nChecked in {time.perf_counter() - started:.0f} s. A network's weights are not identified,"
 )
 print("so chains disagree on them. What they predict is the fairer test:")
-print(ts.diagnose(predictions["log_score"], worst=0).problems or "no problem found")
+problems = ts.diagnose(predictions["log_score"], worst=0).problems
+print(*problems or ["No problem found."], sep="\n")
 print(f"\nHeld-out accuracy: {(guesses == test_y).mean():.1%} of {len(test_y)} digits")
 print(f"Posterior: {format_bytes(idata.posterior.nbytes)} in {options.path}, with memory={MEMORY}")
 print_peak_memory()
