@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-import dask.array as da
 import jax
 import numpy as np
 import xarray as xr
@@ -17,6 +16,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.inputs import Draws, Posterior
 from tracestore.store.dimensions import Dims, label_axes, own_dims
+from tracestore.store.loading import LazyArray
 from tracestore.store.planner import tile as even_tile
 from tracestore.store.scheduling import cores
 from tracestore.store.schema import SAMPLE_DIMS
@@ -124,7 +124,7 @@ def _spans(length: int, step: int) -> list[slice]:
 
 def _arrays(
     posterior: Posterior, evaluator: Evaluator, observations: Observations | None, memory: int
-) -> dict[str, da.Array]:
+) -> dict[str, LazyArray]:
     block = _block_shape(posterior, evaluator, observations, memory)
     spans = list(map(_spans, (*posterior.shape, observations.count if observations else 1), block))
     name = f"predict-{uuid.uuid4().hex}"
@@ -152,7 +152,9 @@ def _arrays(
         }
         layers = HighLevelGraph({name: layer, own: picks}, {name: set(), own: {name}})
         meta = np.empty((0,) * (2 + len(output.shape)), output.dtype)
-        arrays[variable] = da.Array(layers, own, (*chunks, *((size,) for size in whole)), meta=meta)
+        arrays[variable] = LazyArray(
+            layers, own, (*chunks, *((size,) for size in whole)), meta=meta
+        )
     return arrays
 
 

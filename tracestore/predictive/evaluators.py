@@ -1,6 +1,7 @@
 """Running a user's function on a block of draws: compiled with JAX, or one by one with NumPy."""
 
 import math
+import threading
 from collections.abc import Callable
 from functools import cached_property, partial
 from operator import itemgetter
@@ -21,6 +22,7 @@ from tracestore.store.draws import storable_dtype, walk
 type Function = Callable[..., Any]
 
 _CALL_BYTES = 4 * 2**20
+_turn = threading.RLock()
 
 
 def seed_number(seed: Any) -> int:
@@ -169,6 +171,10 @@ class NumpyEvaluator:
 
     def __call__(self, draws: Draws, rows: int, tile: int, data: Any) -> dict[str, np.ndarray]:
         results = {n: np.empty((len(draws), *o.shape), o.dtype) for n, o in self.outputs.items()}
+        self._fill(results, draws, tile, data)
+        return results
+
+    def _fill(self, results: dict[str, np.ndarray], draws: Draws, tile: int, data: Any) -> None:
         for row in range(len(draws)):
             made = self._one(draws, row, tile, data)
             for name in made.keys() | results.keys():
@@ -183,4 +189,16 @@ class NumpyEvaluator:
                         f"of shape {value.shape}, but at first it was {first or 'absent'}."
                     )
                 results[name][row] = value
-        return results
+
+
+class SerialEvaluator(NumpyEvaluator):
+    """For a function that only one thread can run. Whole blocks take turns at it."""
+
+    def _fill(self, results: dict[str, np.ndarray], draws: Draws, tile: int, data: Any) -> None:
+        # Reading and touching fresh pages need no turn, so they overlap another block's.
+        for name in self.needed:
+            draws[name]
+        for values in results.values():
+            values.fill(0)
+        with _turn:
+            super()._fill(results, draws, tile, data)

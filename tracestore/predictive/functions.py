@@ -7,7 +7,12 @@ import xarray as xr
 
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.blocks import Evaluator, Observations, lazy_dataset
-from tracestore.predictive.evaluators import JaxEvaluator, NumpyEvaluator, seed_number
+from tracestore.predictive.evaluators import (
+    JaxEvaluator,
+    NumpyEvaluator,
+    SerialEvaluator,
+    seed_number,
+)
 from tracestore.predictive.inputs import Posterior
 from tracestore.store.dimensions import Dims
 from tracestore.store.sizes import parse_memory
@@ -74,6 +79,7 @@ def mapped(
     if backend == "jax":
         evaluator = JaxEvaluator(function, posterior, seed, tile, args, remedy)
     else:
-        evaluator = NumpyEvaluator(function, posterior, seed, tile, args)
+        kind = SerialEvaluator if backend == "serial" else NumpyEvaluator
+        evaluator = kind(function, posterior, seed, tile, args)
     dataset = lazy_dataset(posterior, evaluator, tiled, budget, dims, coords)
     return dataset.assign_attrs(random_seed=str(seed))

@@ -121,7 +121,7 @@ class _Request:
                 ]
         tiled = self._split(function)
         return mapped(
-            self.posterior, function, self.random_seed, tiled, "numpy", self.memory, **labels
+            self.posterior, function, self.random_seed, tiled, "serial", self.memory, **labels
         )
 
     def _check_posterior(self, needed: Sequence[str]) -> None:

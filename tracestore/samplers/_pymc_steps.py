@@ -93,11 +93,23 @@ def _checkpointed(base: Any) -> type:
 
 def _snapshot(step: Any, stats: list[dict[str, Any]]) -> dict[str, Any]:
     return {
-        "state": _to_plain(step.sampling_state),
+        "state": _to_plain(_state_of(step)),
         # Counters that PyMC's own state leaves out, such as that of divergences.
         "counters": _numbers(vars(step)),
         "stats": list(map(_numbers, stats)),  # what a progress bar shows meanwhile
     }
+
+
+def _state_of(step: Any) -> Any:
+    """Without HMC's list of every acceptance rate, which grows with the run and steers nothing."""
+    adaptation = getattr(step, "step_adapt", None)
+    if adaptation is None or not hasattr(adaptation, "_tuned_stats"):
+        return step.sampling_state
+    rates, adaptation._tuned_stats = adaptation._tuned_stats, []
+    try:
+        return step.sampling_state
+    finally:
+        adaptation._tuned_stats = rates
 
 
 def _numbers(values: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import xarray as xr
 
 from tracestore.stats import blocks
 from tracestore.stats.blocks import Layout, Tile
-from tracestore.store.scheduling import cores
+from tracestore.store.scheduling import active, cores
 
 type Arguments = dict[str, Any]
 
@@ -26,7 +26,7 @@ def is_lazy(value: Any) -> bool:
 def load(arguments: Arguments) -> Arguments:
     """The arguments with lazy arrays read, in one graph so that shared work is done once."""
     lazy = {name: value for name, value in arguments.items() if is_lazy(value)}
-    data = dask.compute(*(value.data for value in lazy.values()))
+    data = dask.compute(*(value.data for value in lazy.values()), scheduler=active())
     loaded = {name: lazy[name].copy(deep=False, data=x) for name, x in zip(lazy, data, strict=True)}
     return arguments | loaded
 

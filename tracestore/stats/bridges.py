@@ -15,6 +15,7 @@ import wrapt
 import xarray as xr
 
 from tracestore.stats import blocks
+from tracestore.store.scheduling import active
 
 _COPIES = 12  # of a block, that ArviZ's functions may hold
 
@@ -102,7 +103,7 @@ def _in_blocks(function: Callable[..., Any], cores: list[int], *arrays: Any) -> 
     shape = np.broadcast_shapes(*loops)
     size = sum(each.nbytes for each in arrays if isinstance(each, da.Array))
     if _COPIES * size <= blocks.budget(None) or max(shape, default=1) <= 1:
-        return function(*da.compute(*arrays, traverse=False))
+        return function(*da.compute(*arrays, traverse=False, scheduler=active()))
     axis = int(np.argmax(shape))
 
     def cut(array: Any, loop: tuple[int, ...], span: slice) -> Any:

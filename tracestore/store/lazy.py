@@ -13,6 +13,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from tracestore.store.arrays import Indices, StoredArray
+from tracestore.store.loading import LazyArray
 from tracestore.store.planner import COLUMN_BYTES, tile
 from tracestore.store.schema import SAMPLE_DIMS
 
@@ -64,7 +65,7 @@ class Selection:
         return self.array.read(index).reshape(chosen.shape)
 
 
-class StoredView(da.Array):
+class StoredView(LazyArray):
     """Any slice or rechunking of a view is a view, which reads only the chunks that it needs."""
 
     _selection: Selection

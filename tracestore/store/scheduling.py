@@ -14,7 +14,7 @@ def cores() -> int:
     return dask.config.get("num_workers", None) or CPU_COUNT
 
 
-def _active() -> Callable[..., Any]:
+def active() -> Callable[..., Any]:
     # To look for a client dask imports `distributed`, which is slow. None can exist before that.
     may_be_set = "distributed" in sys.modules or dask.config.get("scheduler", None)
     return (may_be_set and dask.base.get_scheduler()) or dask.threaded.get
@@ -22,11 +22,11 @@ def _active() -> Callable[..., Any]:
 
 def is_distributed() -> bool:
     """Whether tasks go to a `dask.distributed` client."""
-    return hasattr(getattr(_active(), "__self__", None), "scheduler_info")
+    return hasattr(getattr(active(), "__self__", None), "scheduler_info")
 
 
 def scheduler(workers: int) -> Callable[..., Any]:
-    get = _active()
+    get = active()
     return partial(on_threads if get is dask.threaded.get else get, num_workers=workers)
 
 

@@ -35,8 +35,10 @@ def pack(value: Any, arrays: list[np.ndarray] | None = None, where: str = "value
     def each(items: Any) -> list[Any]:
         return [pack(item, arrays, f"{where}[{i}]") for i, item in enumerate(items)]
 
+    if isinstance(value, np.ndarray):
+        return _pack_array(np.asarray(value), arrays, where)
     if isinstance(value, np.generic):
-        return {"$scalar": pack(np.asarray(value), arrays, where)}
+        return {"$scalar": _pack_array(np.asarray(value), arrays, where)}
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
