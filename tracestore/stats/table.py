@@ -1,12 +1,15 @@
-"""Rounding and showing a summary as ArviZ does, at a cost that a million rows can bear."""
+"""Rounding and showing a summary as ArviZ does, at a cost that a million rows can bear.
 
+A long table does not load `arviz_stats`, which takes as long as summarising 10,000 parameters.
+"""
+
+import math
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import wrapt
 from arviz_base import rcParams
-from arviz_stats.base.stats_utils import round_num
-from arviz_stats.summary import SummaryDataFrame, _build_fmt_map
 
 # ArviZ formats every cell as it builds a table, which takes longer than our statistics do.
 _MOST_ROWS_FORMATTED_AT_ONCE = 200
@@ -32,18 +35,58 @@ def rounded(values: np.ndarray, precision: int | str | None) -> np.ndarray:
     as_is = ~np.isfinite(flat) | (flat == 0)
     result[as_is] = flat[as_is]
     for i in np.flatnonzero(~as_is & ~(clear & (np.abs(digits) <= _EXACT_DIGITS))):
-        result[i] = round_num(flat[i], precision)
+        result[i] = _round(float(flat[i]), precision)
     return result.reshape(values.shape)
 
 
-def for_display(table: pd.DataFrame) -> SummaryDataFrame:
+def _round(value: float, precision: int | str | None) -> float:
+    if isinstance(precision, int):
+        return round(value, precision)
+    if isinstance(precision, str) and precision.endswith("g"):
+        return round(value, int(precision[:-1]) - 1 - _magnitude(value)) if value else 0
+    return value
+
+
+def _magnitude(value: float) -> int:
+    return math.floor(np.log10(abs(value))) if value else 0
+
+
+def _text(column: str, value: float, error: float, precision: int | str | None) -> str:
+    """One cell. `error` is its Monte Carlo standard error, or NaN if the table gives none."""
+    if not math.isfinite(value):
+        return str(value)
+    if math.isfinite(error):
+        decimals = -_magnitude(2 * error)
+        # NumPy's rounding and Python's can differ half way, and here ArviZ has NumPy's.
+        return f"{value:.2e}" if decimals < 0 else f"{np.round(value, decimals):g}"
+    if column.startswith("ess_") or column == "min_ss":
+        return str(math.floor(value))
+    return f"{value:.2f}" if column == "r_hat" else f"{_round(value, precision):g}"
+
+
+def _texts(table: pd.DataFrame) -> dict[str, list[str]]:
+    precision, unknown = rcParams["stats.round_to"], np.full(len(table), np.nan)
+    return {
+        name: [
+            _text(name, value, error, precision)
+            for value, error in zip(
+                table[name].tolist(), table.get(f"mcse_{name}", unknown).tolist(), strict=True
+            )
+        ]
+        for name in table.columns
+    }
+
+
+def for_display(table: pd.DataFrame) -> pd.DataFrame:
     """Full-precision numbers that print with the digits their Monte Carlo error supports."""
     if len(table) <= _MOST_ROWS_FORMATTED_AT_ONCE and table.index.is_unique:
+        from arviz_stats.summary import SummaryDataFrame, _build_fmt_map
+
         return SummaryDataFrame(table, fmt_map=_build_fmt_map(table, rcParams["stats.round_to"]))
     return LongSummary(table)
 
 
-class LongSummary(SummaryDataFrame):
+class LongSummary(pd.DataFrame):
     """A summary that formats rows when they are shown, and prints only as many as pandas would."""
 
     @property
@@ -57,7 +100,7 @@ class LongSummary(SummaryDataFrame):
         numbers = pd.DataFrame(self).reset_index(drop=True).rename(columns=str)
         shown = numbers.astype(object)
         floats = numbers.loc[:, ~numbers.columns.duplicated(keep=False)].select_dtypes(float)
-        for column, texts in _build_fmt_map(floats, rcParams["stats.round_to"]).items():
+        for column, texts in _texts(floats).items():
             shown[column] = pd.Series(texts, dtype=object)
         return shown.set_axis(self.index).set_axis(self.columns, axis=1)
 
@@ -86,3 +129,11 @@ class LongSummary(SummaryDataFrame):
 
     def to_latex(self, *args: Any, **kwargs: Any) -> Any:
         return self._display_df().to_latex(*args, **{"escape": True, **kwargs})
+
+
+def _join_arviz(module: Any) -> None:
+    """A program that can name ArviZ's class finds that every summary is one."""
+    LongSummary.__bases__ = (module.SummaryDataFrame,)
+
+
+wrapt.register_post_import_hook(_join_arviz, "arviz_stats.summary")
