@@ -23,7 +23,7 @@ def read_stan(files: Sequence[Path], memory: int) -> Import:
     def blocks(chain: int) -> Iterator[Block]:
         file, rows = files[chain], [0, 0]
         with text.open_bytes(file) as stream:
-            csv = StanCsv(stream, file, memory)
+            csv = StanCsv(stream, file, memory, like=first)
             if csv.method == "optimize":
                 message = (
                     f"{file} holds a mode, not draws from a posterior. It is stored as if it did."

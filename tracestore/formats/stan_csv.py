@@ -10,7 +10,7 @@ import numpy as np
 
 from tracestore.errors import InvalidInputError, TraceWarning
 from tracestore.formats import text
-from tracestore.formats.columns import Block, stan_columns
+from tracestore.formats.columns import Block, Columns, stan_columns
 from tracestore.formats.limits import MAX_HEADER_CHARACTERS, check_limit
 
 _SETTING = re.compile(r"(\s*)(\w+)\s*(?:=(.*))?")
@@ -26,6 +26,7 @@ class StanCsv:
         stream: Binary. Open a pipe with `buffering=0`, and rows are handed on as they arrive.
         name: What messages call the stream.
         memory: The budget for a block on its way through.
+        like: Another chain's file, whose column names need not be parsed again.
 
     Attributes:
         settings: The header's values by dotted path, as in `"sample.adapt.delta"`.
@@ -35,7 +36,9 @@ class StanCsv:
         seconds: The total time in the footer, once that has been read.
     """
 
-    def __init__(self, stream: IO[bytes], name: object, memory: int = 2**26) -> None:
+    def __init__(
+        self, stream: IO[bytes], name: object, memory: int = 2**26, like: "StanCsv | None" = None
+    ) -> None:
         self.name = name
         self.seconds: float | None = None
         self._batches = text.read_lines(
@@ -45,7 +48,11 @@ class StanCsv:
         comments, header = self._read_header()
         self.settings = _parse_settings(comments)
         self.names = text.column_names(header, self.here)
-        self._columns = stan_columns(self.names, self.here)
+        self._columns: Columns = (
+            Columns(self.here, like._columns.positions)
+            if like and like.names == self.names
+            else stan_columns(self.names, self.here)
+        )
         self.method = self._setting("method") or ("sample" if self._setting("warmup") else "")
         self.n_warmup, self.n_draws = self._announced()
         self._max_depth = self._count("max_depth", "max_treedepth")
