@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import tracestore as ts
-from tests.support import require
+from tests.support import require, run_python
 from tracestore import ZarrTrace
 from tracestore.errors import InvalidInputError, RunExistsError
 
@@ -140,6 +140,26 @@ def test_a_finished_run_returns_at_once_and_is_guarded(tmp_path):
     ]:
         with pytest.raises(InvalidInputError, match=named):
             run(model, ZarrTrace(tmp_path, resume=True), **{"random_seed": None} | options)
+
+
+def test_a_checkpoint_does_not_grow_with_the_run(tmp_path):
+    sizes = []
+    for draws in (10, 400):
+        run(schools(), ZarrTrace(tmp_path, overwrite=True), draws=draws, chains=1)
+        sizes += [file.stat().st_size for file in tmp_path.glob("_tracestore/checkpoints/0/*")]
+    short, long = sizes
+    assert long < 1.1 * short
+
+
+def test_the_checks_after_sampling_look_for_no_cluster(tmp_path):
+    require("distributed", load=False)
+    code = """
+        import sys
+        from tests.adapters.test_pymc import ZarrTrace, run, schools
+        run(schools(), ZarrTrace(sys.argv[1]), draws=100, compute_convergence_checks=True)
+        assert "distributed" not in sys.modules
+    """
+    run_python(code, tmp_path)
 
 
 def test_convergence_checks_and_divergence_warnings(tmp_path, caplog):
