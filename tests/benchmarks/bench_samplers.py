@@ -114,7 +114,7 @@ def main():
             continue
         theirs, ours = side_by_side(
             *(partial(isolated, timed, name, is_ours, is_wide) for is_ours in (False, True)),
-            repeats=1 if is_wide else 3,  # those take a minute each
+            repeats=1 if is_wide else 7,  # wide ones take a minute each, and short ones are noisy
         )
         detail = f"({ours:.1f} against {theirs:.1f} s)"
         report(

@@ -9,6 +9,9 @@ from pymc.util import get_default_varnames
 
 from tracestore.formats.zarr_stores import ARVIZ_NAMES
 
+# Several times faster to make and to store than NumPy's scalars of the same types.
+_BUILT_IN = {np.float64: float, np.int64: int, np.bool_: bool}
+
 
 class Rows:
     """From an unconstrained point and each step's stats to what ArviZ would be given."""
@@ -27,6 +30,7 @@ class Rows:
                     owners.setdefault(name, []).append((position, np.dtype(dtype).type))
         stats = [(ARVIZ_NAMES.get(name, name), name, each) for name, each in owners.items()]
         self._single = [(stored, name, *each[0]) for stored, name, each in stats if len(each) == 1]
+        self._is_first = True
         self._shared = [stat for stat in stats if len(stat[2]) > 1]
 
     def values(self, point: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -35,6 +39,11 @@ class Rows:
         return {name: outputs[position] for name, position in self._outputs}
 
     def stats(self, stats: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if self._is_first:
+            self._is_first = False
+            for position, (stored, name, at, cast) in enumerate(self._single):
+                if np.ndim(stats[at].get(name, 0)) == 0:
+                    self._single[position] = stored, name, at, _BUILT_IN.get(cast, cast)
         row = {stored: cast(stats[at].get(name, 0)) for stored, name, at, cast in self._single}
         for stored, name, owners in self._shared:
             row[stored] = np.array([cast(stats[at].get(name, 0)) for at, cast in owners])
