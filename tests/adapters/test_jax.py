@@ -1,4 +1,5 @@
 import gc
+import platform
 import time
 import warnings
 from typing import NamedTuple
@@ -158,6 +159,33 @@ def test_a_vmap_that_cannot_fit_is_refused_with_its_remedy(tmp_path):
 def test_bad_arguments(tmp_path, options, message):
     with pytest.raises(InvalidInputError, match=message):
         run(ZarrTrace(tmp_path), **options)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep nothing")
+@pytest.mark.parametrize(("state_megabytes", "is_returned"), [(40, True), (1, False)])
+def test_freed_memory_goes_back_to_the_system_if_the_state_is_large(
+    tmp_path, state_megabytes, is_returned
+):
+    code = """
+        import sys, jax, numpy as np, psutil
+        from tracestore import ZarrTrace
+        from tracestore.samplers.jax import sample
+
+        def run():
+            state = np.zeros(int(sys.argv[2]) * 2**18, "f4")
+            options = {"trace": ZarrTrace(sys.argv[1], overwrite=True), "position": lambda x: x[0]}
+            sample(lambda key, x: (x + 1, {}), state, 0, draws=2, **options)
+
+        run()
+        pieces = [np.ones(2**13) for _ in range(8000)]
+        kept = pieces[::50]  # which pin the 500 MB between them
+        del pieces
+        before = psutil.Process().memory_info().rss
+        run()
+        print(before - psutil.Process().memory_info().rss)
+    """
+    returned = int(run_python(code, tmp_path, state_megabytes))
+    assert (returned > 200e6) == is_returned, returned
 
 
 def test_double_precision(tmp_path):

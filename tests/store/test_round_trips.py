@@ -1,4 +1,5 @@
 import json
+import weakref
 
 import jax.numpy as jnp
 import numpy as np
@@ -166,6 +167,19 @@ def test_a_name_that_is_a_dimension(tmp_path, draw):
         pytest.raises(ts.TraceError, match="rename one"),
     ):
         writer.append(draw)
+
+
+def test_a_saved_state_is_let_go(tmp_path):
+    with ZarrTrace(tmp_path).writer() as writer:
+        writer.append({"x": 1.0})
+        writer._mark(state := np.arange(3))
+        alive = weakref.ref(state)
+        del state
+        assert alive() is not None
+        writer.commit()
+        assert alive() is None
+    with ZarrTrace(tmp_path, resume=True).writer() as writer:
+        assert_array_equal(writer.state, np.arange(3))
 
 
 def test_nothing_is_destroyed_by_accident(tmp_path):

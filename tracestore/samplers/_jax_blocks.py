@@ -11,6 +11,7 @@ import numpy as np
 
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.compiled import compiled_once, fingerprint
+from tracestore.samplers._heap import Trimmer
 from tracestore.samplers._identity import digest
 from tracestore.samplers._jax_guards import refuse_oversized, settled
 from tracestore.store import signals
@@ -150,6 +151,7 @@ class Program:
         )
         writer._declare(*blank)
         pace = _Pace(min(_LONGEST_BLOCK, writer._commit_every / 4))
+        trim = Trimmer(sum(leaf.nbytes for leaf in jax.tree.leaves(carry)))
 
         def store(plan: _Plan, carry: Any, buffers: Any) -> None:
             values, stats = jax.tree.map(lambda x: self._on_host(x, plan.rows), buffers)
@@ -158,6 +160,7 @@ class Program:
                 if plan.rows:
                     writer.extend(values, stats, plan.warmup)
                 writer._mark(state | (notes or {}))
+            trim()
             pace.note(plan.steps)
             advance(plan.steps * width, "Warming up" if plan.warmup else "Sampling")
 

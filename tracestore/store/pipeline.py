@@ -55,8 +55,7 @@ class Pipeline:
         self._epoch = len(record.rewinds)
         self._lock = threading.Lock()
         self._commit_lock = threading.Lock()
-        self._mark: tuple[Counts, Any] | None = None
-        self._saved_mark: tuple[Counts, Any] | None = None
+        self._mark: tuple[Counts, Any] | None = None  # a state that no commit has saved yet
         self.failure: BaseException | None = None
         self.buffers = [
             Buffer(self._arrays(kind, spec), chains, self._note_failure)
@@ -128,7 +127,8 @@ class Pipeline:
         self.count = self._written = self._counts[warmup]
 
     def mark(self, state: Any) -> None:
-        self._mark = self.counts, state
+        with self._lock:
+            self._mark = self.counts, state
 
     def commit(
         self,
@@ -150,10 +150,8 @@ class Pipeline:
 
     def _commit(self, on_time: bool, attrs: Any, closed: bool, is_last: bool) -> None:
         with self._lock:
-            mark = self._mark  # read before the counts, which it must not be ahead of
+            mark, self._mark = self._mark, None  # before the counts, which it must not be ahead of
             counts = self.counts
-            if mark is self._saved_mark:
-                mark = None
             if self.warmup is not None and counts[self.warmup] != self._written:
                 self._written = counts[self.warmup]
                 for buffer in self.buffers:
@@ -173,7 +171,6 @@ class Pipeline:
         self._record = advance(
             self._folder, self._record, checkpoint, counts=counts, attrs=packed, closed=closed
         )
-        self._saved_mark = mark or self._saved_mark
         # Readers go by the record. If another writer is publishing, a timed commit need not queue.
         with suppress(ChainBusyError), self._folder.run_lock(wait=not on_time):
             publish(self._folder, every_node=is_last, manifest=self._manifest)
@@ -198,7 +195,7 @@ class Pipeline:
 
     def release(self) -> None:
         """Free the buffers now. They refer back to this object, so would await a collection."""
-        self.buffers, self._mark, self._saved_mark = [], None, None
+        self.buffers, self._mark = [], None
 
     def stop(self) -> None:
         """Wait until nothing runs in the background."""
