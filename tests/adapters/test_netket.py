@@ -9,7 +9,7 @@ import tracestore as ts
 from tests.support import require, run_python
 
 
-def optimise(trace, iterations, seed=0):
+def optimise(trace, iterations, seed=0, has_state=True):
     import netket as nk
     import optax
 
@@ -21,9 +21,8 @@ def optimise(trace, iterations, seed=0):
     vstate = nk.vqs.MCState(
         nk.sampler.MetropolisLocal(hilbert), machine, n_samples=64, seed=seed, sampler_seed=0
     )
-    with Recorder(
-        trace, vstate, state=(vstate.parameters, optimiser.init(vstate.parameters))
-    ) as recorder:
+    state = (vstate.parameters, optimiser.init(vstate.parameters)) if has_state else None
+    with Recorder(trace, vstate, state=state) as recorder:
         while recorder.iteration < iterations:
             vstate.parameters, moments = recorder.state
             energy, gradient = vstate.expect_and_grad(hamiltonian)
@@ -38,6 +37,9 @@ def check(folder):
     whole = optimise(ts.ZarrTrace(Path(folder) / "whole"), 12)
     trace = ts.ZarrTrace(Path(folder) / "parts", resume=True)
     optimise(trace, 5)
+    with pytest.raises(ts.TraceError, match="another structure") as refusal:
+        optimise(trace, 12, has_state=False)
+    assert refusal.tb  # kept, as a notebook keeps it, and the chain is free all the same
     xr.testing.assert_equal(optimise(trace, 12), whole)
     posterior = whole.posterior
     assert (posterior["parameters.Dense.kernel"].dtype, posterior["samples"].dtype) == (

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, Self
 
 import jax
@@ -116,17 +117,18 @@ class Recorder:
             attrs=library_attrs("netket"),
         )
         self._start = digest(jax.tree.leaves((vstate.variables, vstate.sampler_state)))
-        self._writer = recording.writer(chain)
-        if saved := self._writer.state:
-            if saved["start"] != self._start:
-                self.close()
-                raise InvalidInputError(
-                    f"{trace.path}: chain {chain} began with other parameters or another seed. "
-                    "Give MCState the same seed and sampler_seed, or choose another path."
-                )
-            current = vstate.variables, vstate.sampler_state, state
-            vstate.variables, vstate.sampler_state, self.state = _like(current, saved["leaves"])
-            vstate.reset()
+        with ExitStack() as refused:
+            self._writer = refused.enter_context(recording.writer(chain))
+            if saved := self._writer.state:
+                if saved["start"] != self._start:
+                    raise InvalidInputError(
+                        f"{trace.path}: chain {chain} began with other parameters or another seed. "
+                        "Give MCState the same seed and sampler_seed, or choose another path."
+                    )
+                current = vstate.variables, vstate.sampler_state, state
+                vstate.variables, vstate.sampler_state, self.state = _like(current, saved["leaves"])
+                vstate.reset()
+            refused.pop_all()
 
     @property
     def iteration(self) -> int:
