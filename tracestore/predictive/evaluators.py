@@ -22,6 +22,7 @@ from tracestore.store.draws import storable_dtype, walk
 type Function = Callable[..., Any]
 
 _CALL_BYTES = 4 * 2**20
+_WORTH_OVERLAP = 4096  # values a call
 _turn = threading.RLock()
 
 
@@ -202,3 +203,11 @@ class SerialEvaluator(NumpyEvaluator):
             values.fill(0)
         with _turn:
             super()._fill(results, draws, tile, data)
+
+
+class NogilEvaluator(SerialEvaluator):
+    """For a function that releases the GIL. Passing that back and forth slows short calls."""
+
+    def _fill(self, results: dict[str, np.ndarray], draws: Draws, tile: int, data: Any) -> None:
+        is_long = sum(math.prod(output.shape) for output in self.outputs.values()) >= _WORTH_OVERLAP
+        (NumpyEvaluator if is_long else SerialEvaluator)._fill(self, results, draws, tile, data)

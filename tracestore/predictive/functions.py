@@ -9,6 +9,7 @@ from tracestore.errors import InvalidInputError
 from tracestore.predictive.blocks import Evaluator, Observations, lazy_dataset
 from tracestore.predictive.evaluators import (
     JaxEvaluator,
+    NogilEvaluator,
     NumpyEvaluator,
     SerialEvaluator,
     seed_number,
@@ -79,7 +80,9 @@ def mapped(
     if backend == "jax":
         evaluator = JaxEvaluator(function, posterior, seed, tile, args, remedy)
     else:
-        kind = SerialEvaluator if backend == "serial" else NumpyEvaluator
+        kind = {"numpy": NumpyEvaluator, "serial": SerialEvaluator, "nogil": NogilEvaluator}[
+            backend
+        ]
         evaluator = kind(function, posterior, seed, tile, args)
     dataset = lazy_dataset(posterior, evaluator, tiled, budget, dims, coords)
     return dataset.assign_attrs(random_seed=str(seed))

@@ -1,6 +1,5 @@
 """A PyMC model compiled into a function of one draw, whose data are inputs."""
 
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +13,9 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 
+from tracestore.samplers._pytensor_calls import Caller
+
 _compiled: weakref.WeakKeyDictionary[Any, dict[Any, "Compiled"]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()  # a PyTensor function has one set of buffers, and holds the GIL anyway
 
 
 class Compiled:
@@ -32,21 +32,17 @@ class Compiled:
         seen, generators = set(reached), find_rng_nodes(list(outputs.values()))
         self.needed = [name for name, variable in given.items() if variable in seen]
         self.shared = [v for v in reached if isinstance(v, SharedVariable) and v not in generators]
-        self._generators = [
-            pytensor.shared(np.random.default_rng()) for v in generators if v in seen
-        ]
+        containers = [pytensor.shared(np.random.default_rng()) for v in generators if v in seen]
         originals = [*(given[name] for name in self.needed), *self.shared]
         inputs = [variable.type() for variable in originals]
         self._types = [variable.type for variable in inputs]
         replaced = [*originals, *(v for v in generators if v in seen)]
         graph = clone_replace(
-            list(outputs.values()), dict(zip(replaced, inputs + self._generators, strict=True))
+            list(outputs.values()), dict(zip(replaced, inputs + containers, strict=True))
         )
         with model:
-            self._function = compile_graph(
-                inputs, graph, on_unused_input="ignore", accept_inplace=True
-            )
-        self._function.trust_input = True
+            function = compile_graph(inputs, graph, on_unused_input="ignore", accept_inplace=True)
+        self.caller = Caller(function, containers)
 
     def __call__(
         self, generator: np.random.Generator | None, draw: Mapping[str, Any], data: Sequence[Any]
@@ -55,12 +51,8 @@ class Compiled:
         inputs = [
             kind.filter(x, allow_downcast=True) for kind, x in zip(self._types, values, strict=True)
         ]
-        with _lock:
-            if generator is not None and self._generators:
-                streams = [generator, *generator.spawn(len(self._generators) - 1)]
-                for container, stream in zip(self._generators, streams, strict=True):
-                    container.set_value(stream, borrow=True)
-            return dict(zip(self.names, self._function(*inputs), strict=True))
+        results = self.caller(inputs, generator or np.random.default_rng(0))
+        return dict(zip(self.names, results, strict=True))
 
 
 def forward(model: Any, names: Sequence[str], given: Sequence[str]) -> Compiled:

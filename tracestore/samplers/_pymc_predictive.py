@@ -120,8 +120,9 @@ class _Request:
                     : len(axes) - getattr(model[name].owner.op, "ndim_supp", 0)
                 ]
         tiled = self._split(function)
+        backend = "nogil" if compiled.caller.is_parallel else "serial"
         return mapped(
-            self.posterior, function, self.random_seed, tiled, "serial", self.memory, **labels
+            self.posterior, function, self.random_seed, tiled, backend, self.memory, **labels
         )
 
     def _check_posterior(self, needed: Sequence[str]) -> None:
