@@ -11,6 +11,7 @@ import tracestore as ts
 from tests.support import peak_allocation
 from tracestore.errors import DamagedRunError, InvalidInputError, RunExistsError
 from tracestore.formats import relayout
+from tracestore.store.codecs import ChunkCodec
 from tracestore.store.documents import seal
 
 X = np.random.default_rng(0).normal(size=(2, 90, 7, 300)).astype("f4")
@@ -112,6 +113,21 @@ def test_damage_in_the_source_or_the_archive(run, tmp_path):
     with pytest.raises(DamagedRunError):
         ts.archive(run, tmp_path / "b.zip")
     assert sorted(file.name for file in tmp_path.iterdir()) == ["a.zip", "run"]
+
+
+def test_an_archive_with_sound_checksums_and_a_wrong_value_is_not_kept(run, tmp_path, monkeypatch):
+    encode = ChunkCodec.encode
+
+    def flip_a_bit(codec, chunk):
+        if chunk.dtype == "f4":
+            chunk = chunk.copy()
+            chunk.reshape(-1).view("u4")[0] ^= 1
+        return encode(codec, chunk)
+
+    monkeypatch.setattr(ChunkCodec, "encode", flip_a_bit)
+    with pytest.raises(DamagedRunError, match="reads back changed"):
+        ts.archive(run, tmp_path / "run.zip")
+    assert [file.name for file in tmp_path.iterdir()] == ["run"]
 
 
 def test_names_in_an_archive_never_write_outside(run, tmp_path):

@@ -150,11 +150,11 @@ def _with_checkpoint(source: Source, manifest: Manifest, record: Record, staging
     return record
 
 
-def _write(shards: Sequence[Shard]) -> list[bytes]:
+def _write(shards: Sequence[Shard]) -> list[int]:
     return [copy.write(position, shape) for copy, position, shape in shards]
 
 
-def _pack(job: tuple[Folder, Location, list[Shard], list[bytes]]) -> None:
+def _pack(job: tuple[Folder, Location, list[Shard], list[int]]) -> None:
     staging, place, shards, digests = job
     with new_file(place) as built:
         with zipfile.ZipFile(built, "w") as archive:
@@ -166,7 +166,7 @@ def _pack(job: tuple[Folder, Location, list[Shard], list[bytes]]) -> None:
         _check(built, shards, digests)
 
 
-def _check(built: Path, shards: list[Shard], digests: list[bytes]) -> None:
+def _check(built: Path, shards: list[Shard], digests: list[int]) -> None:
     written = ZipSource(built)
     with ThreadPoolExecutor(cores()) as pool:
         found = pool.map(lambda shard: shard[0].reread(written, *shard[1:]), shards)

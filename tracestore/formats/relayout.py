@@ -1,13 +1,13 @@
 """An archive's files: the run's own format, in chunks that hold many draws of few parameters."""
 
 import datetime
-import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numcodecs
 import numpy as np
 
@@ -46,7 +46,7 @@ class Copy(NamedTuple):
     steps: tuple[int, ...]
     mantissa_bits: int | None = None
 
-    def write(self, position: tuple[int, ...], shape: tuple[int, ...]) -> bytes:
+    def write(self, position: tuple[int, ...], shape: tuple[int, ...]) -> int:
         """Copy one shard of an array that has this `shape`, and return a digest of its values."""
         spans = self._spans(position, shape)
         if self.target.spec.encoding.get("range"):
@@ -62,7 +62,7 @@ class Copy(NamedTuple):
         self.target.write_shard(position, values)
         return _digest(values)
 
-    def reread(self, archive: Source, position: tuple[int, ...], shape: tuple[int, ...]) -> bytes:
+    def reread(self, archive: Source, position: tuple[int, ...], shape: tuple[int, ...]) -> int:
         return _digest(replace(self.target, source=archive).read(self._spans(position, shape)))
 
     def _spans(self, position: tuple[int, ...], shape: tuple[int, ...]) -> tuple[range, ...]:
@@ -72,10 +72,10 @@ class Copy(NamedTuple):
 type Shard = tuple[Copy, tuple[int, ...], tuple[int, ...]]
 
 
-def _digest(values: np.ndarray) -> bytes:
+def _digest(values: np.ndarray) -> int:
     if values.dtype.kind == "O":
-        return hashlib.sha1(ascii(values.tolist()).encode()).digest()
-    return hashlib.sha1(values.ravel().view(np.uint8)).digest()
+        return google_crc32c.value(ascii(values.tolist()).encode())
+    return google_crc32c.value(values.ravel().view(np.uint8))
 
 
 def _rounded(values: np.ndarray, bits: int) -> np.ndarray:
