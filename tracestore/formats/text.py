@@ -90,13 +90,42 @@ def parse_rows(rows: dict[int, str], names: list[str], file: object) -> np.ndarr
     width, lines = len(names), list(rows)
     if not rows:
         return np.empty((0, width))
-    cells = pc.split_pattern(pa.array(rows.values(), pa.string()), ",", max_splits=width)
+    texts = pa.array(rows.values(), pa.string())
+    if (numbers := _clean_numbers(texts, width)) is not None:
+        return numbers
+    cells = pc.split_pattern(texts, ",", max_splits=width)
     for row in np.flatnonzero(pc.list_value_length(cells).to_numpy() != width)[:1]:
         raise _ragged_row(f"{file}, line {lines[row]}", rows[lines[row]].count(",") + 1, width)
     return _to_floats(
         cells.flatten(),
         lambda cell: f"{file}, line {lines[cell // width]}, column {names[cell % width]!r}",
     ).reshape(len(rows), width)
+
+
+def _clean_numbers(rows: pa.Array, width: int) -> np.ndarray | None:
+    """The table, if every row is `width` bare numbers.
+
+    Arrow's own split copies each cell, which takes as long as parsing it. Here the cells stay where
+    they are, and what lies between two of them is a null.
+    """
+    _, bounds, data = rows.buffers()
+    edges = np.frombuffer(bounds, np.int32, len(rows) + 1)
+    is_comma = np.frombuffer(data, np.uint8, edges[-1]) == ord(",")
+    if np.count_nonzero(is_comma) != len(rows) * (width - 1):
+        return None
+    spans = np.empty((len(rows), width, 2), np.int32)
+    spans[:, 0, 0], spans[:, -1, 1] = edges[:-1], edges[1:]
+    spans[:, :-1, 1] = np.flatnonzero(is_comma).reshape(len(rows), width - 1)
+    np.add(spans[:, :-1, 1], 1, out=spans[:, 1:, 0])
+    if (spans[:, [0, -1], 0] > spans[:, [0, -1], 1]).any():  # a row has another's comma
+        return None
+    every_other = pa.py_buffer(b"\x55" * (spans.size // 8 + 1))
+    cells = pa.StringArray.from_buffers(spans.size - 1, pa.py_buffer(spans), data, every_other)
+    try:
+        numbers = cells.cast(pa.float64()).buffers()[1]
+    except pa.ArrowInvalid:
+        return None
+    return np.frombuffer(numbers, float, len(cells))[::2].copy().reshape(len(rows), width)
 
 
 def _ragged_row(where: str, found: int, expected: int) -> InvalidInputError:
