@@ -33,8 +33,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# One or a few: make bench ONLY="writes pymc"
+# One or a few: make bench ONLY="writes samplers". The peers are installed as bytecode, so we are too.
 bench: $(READY)
+	$(BIN)/python -m compileall -q tracestore
 	$(BIN)/python -m tests.benchmarks $(ONLY)
 
 soak: $(READY)

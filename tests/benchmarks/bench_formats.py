@@ -1,14 +1,24 @@
 """Archives beside compressed netCDF, and Stan import beside `stansummary`."""
 
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import tracestore as ts
 from tests.benchmarks.bench_diagnostics import write_run
-from tests.benchmarks.harness import isolated, peak_rss, report, reset_peak_rss, scratch, seconds
+from tests.benchmarks.harness import (
+    isolated,
+    peak_rss,
+    report,
+    reset_peak_rss,
+    scratch,
+    seconds,
+    side_by_side,
+)
 
 HEADER = """# stan_version_major = 2
 # stan_version_minor = 39
@@ -51,8 +61,12 @@ def archives(folder):
     write_run(folder / "run", 25_000)
     loaded = ts.open(folder / "run").compute().map_over_datasets(lambda group: group.drop_attrs())
     compressed = {"/posterior": {"x": {"zlib": True}}}
-    theirs = seconds(loaded.to_netcdf, folder / "run.nc", engine="h5netcdf", encoding=compressed)
-    ours = seconds(ts.archive, folder / "run", folder / "run.zip")
+    theirs, ours = side_by_side(
+        partial(
+            seconds, loaded.to_netcdf, folder / "run.nc", engine="h5netcdf", encoding=compressed
+        ),
+        partial(seconds, ts.archive, folder / "run", folder / "run.zip", overwrite=True),
+    )
     own, their = (
         (folder / name).stat().st_size / loaded.posterior.nbytes for name in ("run.zip", "run.nc")
     )
@@ -87,11 +101,16 @@ def imports(folder):
     files = [write_csv(folder / f"{chain}.csv", 1000, 10_000, chain) for chain in range(4)]
     code = "import sys, tracestore as ts; print(ts.summary(ts.convert(sys.argv[2:], sys.argv[1])))"
     quiet = {"check": True, "stdout": subprocess.DEVNULL}
-    ours = seconds(
-        subprocess.run, [sys.executable, "-c", code, folder / "imported", *files], **quiet
-    )
+
+    def import_and_summarise():
+        run = folder / "imported"
+        shutil.rmtree(run, ignore_errors=True)
+        return seconds(subprocess.run, [sys.executable, "-c", code, run, *files], **quiet)
+
     if program := stansummary():
-        theirs = seconds(subprocess.run, [program, *files], **quiet)
+        ours, theirs = side_by_side(
+            import_and_summarise, partial(seconds, subprocess.run, [program, *files], **quiet)
+        )
         detail = f"({ours:.1f} s with starting Python, against {theirs:.1f} s)"
         report(
             "import and summary of 10,000 columns, speed beside stansummary",
