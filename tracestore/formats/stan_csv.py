@@ -15,8 +15,6 @@ from tracestore.formats.limits import MAX_HEADER_CHARACTERS, check_limit
 
 _SETTING = re.compile(r"(\s*)(\w+)\s*(?:=(.*))?")
 _TOTAL_TIME = re.compile(r"\s([0-9]{1,12}(?:\.[0-9]+)?) seconds \(Total\)")
-# Text, its cells and their numbers are all in memory while a block is parsed.
-_MEMORY_PER_CHARACTER = 16
 
 
 class StanCsv:
@@ -42,7 +40,7 @@ class StanCsv:
         self.name = name
         self.seconds: float | None = None
         self._batches = text.read_lines(
-            stream, name, min(2**22, max(2**12, memory // _MEMORY_PER_CHARACTER))
+            stream, name, min(2**22, max(2**12, memory // text.MEMORY_PER_CHARACTER))
         )
         self._line = 0
         comments, header = self._read_header()

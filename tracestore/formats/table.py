@@ -15,12 +15,11 @@ from tracestore.formats.limits import MAX_IMPORTED_CHAINS, check_limit
 
 CHAIN_COLUMNS = ("chain", ".chain", "chain__")
 _DRAW_COLUMNS = (".iteration", "iter__", "draw", "iteration", ".draw", "draw__")
-_MEMORY_PER_CHARACTER = 16
 
 
 def read_tables(files: Sequence[Path], memory: int, scratch: Path) -> Import:
     """Rows may come in any order, so they are parsed into a raw file and taken from there."""
-    size = min(2**22, max(2**12, memory // _MEMORY_PER_CHARACTER))
+    size = min(2**22, max(2**12, memory // text.MEMORY_PER_CHARACTER))
     names: list[str] = []
     chains: list[np.ndarray] = []
     with (scratch / "rows").open("wb") as raw:

@@ -17,6 +17,8 @@ import pyarrow.compute as pc
 from tracestore.errors import InvalidInputError
 from tracestore.formats.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS, check_limit
 
+# Lines, their cells and their numbers are held at once, beside the writer's share of the budget.
+MEMORY_PER_CHARACTER = 64
 _WORDS = {"true": "1", "false": "0", "na": "nan"}
 
 

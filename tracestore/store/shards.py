@@ -52,6 +52,7 @@ def encode_shard(spec: ArraySpec, block: np.ndarray, stamp: Stamp) -> Iterator[b
         offset += len(data) + len(checksum)
         yield data
         yield checksum
+        del data  # or it would be held while the next is made
     yield b"".join((*with_checksum(_STAMP.pack(_MAGIC, *stamp)), *with_checksum(index.tobytes())))
 
 
