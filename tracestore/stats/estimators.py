@@ -17,8 +17,8 @@ type Estimator = Callable[..., np.ndarray]
 # The normal distribution function one standard deviation either side of its mean.
 _ONE_SD = (0.1586553, 0.8413447)
 
-# glibc keeps freed memory only up to twice the largest block that it has seen freed (mallopt(3)).
-# Without this one, which is never touched, each batch would map its working space anew.
+# glibc keeps freed memory only up to twice the largest block that it has seen freed, of 32 MiB at
+# most (mallopt(3)). Without this one, never touched, each batch would map its working space anew.
 np.empty(128 * BATCH_VALUES, np.uint8)
 
 
