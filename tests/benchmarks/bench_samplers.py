@@ -97,26 +97,27 @@ def timed(name, is_ours, is_wide):
         return time.perf_counter() - start
 
 
+# The shorter a run, the more its time varies, and the more pairs are taken.
 CASES = [
-    ("pymc", False, "6 parameters"),
-    ("pymc", True, "2 MB draws"),
-    ("numpyro", False, "6 parameters"),
-    ("numpyro", True, "2 MB draws"),
-    ("blackjax", False, "10,000 parameters"),
-    ("pyro", False, "6 parameters"),
+    ("pymc", False, "6 parameters", 21),
+    ("pymc", True, "2 MB draws", 1),
+    ("numpyro", False, "6 parameters", 7),
+    ("numpyro", True, "2 MB draws", 1),
+    ("blackjax", False, "10,000 parameters", 7),
+    ("pyro", False, "6 parameters", 7),
 ]
 
 
 def main():
-    for name, is_wide, label in CASES:
+    for name, is_wide, label, pairs in CASES:
         if importlib.util.find_spec(name) is None:
             print(f"  {name} is not installed, so its target is not measured")
             continue
         theirs, ours = side_by_side(
             *(partial(isolated, timed, name, is_ours, is_wide) for is_ours in (False, True)),
-            repeats=1 if is_wide else 7,  # wide ones take a minute each, and short ones are noisy
+            repeats=pairs,
         )
-        detail = f"({ours:.1f} against {theirs:.1f} s)"
+        detail = f"({ours:.2f} against {theirs:.2f} s)"
         report(
             f"{name}, {label}, time beside in memory", ours / theirs, at_most=1.15, detail=detail
         )
