@@ -48,7 +48,9 @@ def _useful_rows(draw_bytes: int, draws: int | None) -> int:
     # A low hint must not turn a long run of small draws into countless files.
     floor = min(4096, 256 * KB // size)
     ceiling = min(2**17, max(64, SHARD_BYTES // 2 // size))
-    return min(ceiling, max(draws or 4096, floor))
+    # A file costs more than appending 4,096 scalars to it does.
+    unknown = max(4096, 128 * KB // size)
+    return min(ceiling, max(draws or unknown, floor))
 
 
 def plan_draws(
