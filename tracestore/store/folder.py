@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import threading
 import uuid
 from abc import abstractmethod
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tracestore.errors import RunExistsError, TraceError, WriteError
 from tracestore.store import locks
@@ -18,6 +19,8 @@ from tracestore.store.sources import FolderSource, Source
 from tracestore.store.workers import disk, finish
 
 SCRATCH = f"{PRIVATE}/tmp"
+
+_STRETCH = 8 * 2**20
 
 
 class Folder(Source):
@@ -99,7 +102,7 @@ class LocalFolder(FolderSource, Folder):
                         file.write(parts)
                     else:
                         with disk.core:
-                            file.writelines(parts)
+                            _stream(file, parts)
                     file.flush()
                     os.fsync(file.fileno())
                 os.replace(temporary, target)
@@ -177,6 +180,17 @@ class LocalFolder(FolderSource, Folder):
             )
             failure.errno = error.errno
             raise failure from error
+
+
+def _stream(file: IO[bytes], parts: Iterable[bytes]) -> None:
+    """Write, and have the disk start on each stretch at once instead of idling until the fsync."""
+    sent = written = 0
+    for size in map(file.write, parts):
+        written += size
+        if written - sent >= _STRETCH and sys.platform == "linux":
+            # Linux answers this advice by starting to write the dirty pages (mm/fadvise.c).
+            os.posix_fadvise(file.fileno(), sent, written - sent, os.POSIX_FADV_DONTNEED)
+            sent = written
 
 
 def sync_folder(folder: Path) -> None:
