@@ -46,7 +46,7 @@ def timed(function, data):
 def main():
     rng = np.random.default_rng(0)
     pool = rng.standard_normal((50, 1_000_000), np.float32)
-    theirs, own = side_by_side(lambda: timed(raw, pool), lambda: timed(ours, pool), repeats=5)
+    theirs, own = side_by_side(lambda: timed(raw, pool), lambda: timed(ours, pool), repeats=15)
     speeds = f"({DRAWS * 4 / own:.0f} against {DRAWS * 4 / theirs:.0f} MB/s)"
     report(
         "4 MB draws, speed beside a raw write and fsync", theirs / own, at_least=0.9, detail=speeds
