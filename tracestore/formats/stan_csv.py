@@ -39,9 +39,7 @@ class StanCsv:
     ) -> None:
         self.name = name
         self.seconds: float | None = None
-        self._batches = text.read_lines(
-            stream, name, min(2**22, max(2**12, memory // text.MEMORY_PER_CHARACTER))
-        )
+        self._batches = text.read_lines(stream, name, text.read_size(memory))
         self._line = 0
         comments, header = self._read_header()
         self.settings = _parse_settings(comments)

@@ -19,7 +19,7 @@ _DRAW_COLUMNS = (".iteration", "iter__", "draw", "iteration", ".draw", "draw__")
 
 def read_tables(files: Sequence[Path], memory: int, scratch: Path) -> Import:
     """Rows may come in any order, so they are parsed into a raw file and taken from there."""
-    size = min(2**22, max(2**12, memory // text.MEMORY_PER_CHARACTER))
+    size = text.read_size(memory)
     names: list[str] = []
     chains: list[np.ndarray] = []
     with (scratch / "rows").open("wb") as raw:

@@ -18,13 +18,18 @@ from tracestore.errors import InvalidInputError
 from tracestore.formats.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS, check_limit
 
 # Lines, their cells and their numbers are held at once, beside the writer's share of the budget.
-MEMORY_PER_CHARACTER = 64
+_MEMORY_PER_CHARACTER = 64
 _WORDS = {"true": "1", "false": "0", "na": "nan"}
 
 
 def open_bytes(path: Path) -> IO[bytes]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, "rb")
+
+
+def read_size(memory: int) -> int:
+    """How much text to parse at a time within a budget."""
+    return min(2**22, max(2**12, memory // _MEMORY_PER_CHARACTER))
 
 
 def read_lines(stream: IO[bytes], name: object, size: int) -> Iterator[list[str]]:
