@@ -4,7 +4,7 @@ import json
 from functools import partial
 
 import arviz as az
-import dask
+import dask.array
 import numpy as np
 import pandas as pd
 import pytest
@@ -117,6 +117,22 @@ def test_each_byte_is_read_once_in_few_tasks_and_a_selection_reads_less(wide):
     with bytes_read() as reads:
         ts.summary(tree, coords={"x_dim_0": [7, 8]})
     assert sum(reads) < stored / 100
+
+
+@pytest.mark.parametrize("megabytes", [14, 20, 27, 40, 70])
+def test_no_chunk_is_made_twice_at_a_budget_that_holds_a_column_of_them(megabytes):
+    made = []
+
+    def chunk(blank):
+        made.append(blank.size)
+        return np.random.default_rng(0).normal(size=blank.shape)
+
+    blank = dask.array.empty((2, 100, 12_000), chunks=(1, 50, 2000))  # a column is 3.2 MB
+    lazy = xr.DataArray(blank.map_blocks(chunk, meta=blank._meta), dims=("chain", "draw", "x"))
+    ts.ess(lazy.isel(x=slice(2)))
+    made.clear()
+    assert peak_allocation(ts.ess, lazy, memory=f"{megabytes}MB") < megabytes * 1e6
+    assert sum(made) == lazy.size
 
 
 def test_the_plugin_leaves_in_memory_calls_alone(path):

@@ -20,6 +20,7 @@ _MANY_FILES, _LEAST_READ = 256, 256 << 10
 _OUR_COPIES, _OTHERS_COPIES = 1.5, 3
 # The kernels' sorted copies, ranks, scores and spectra, for each value in a batch.
 _SCRATCH_BYTES = 96
+_LEAST_BATCH = 1 << 15
 
 
 def budget(memory: int | str | None) -> int:
@@ -50,17 +51,23 @@ class Layout:
         )
         self.efficient_bytes = crossed * _LEAST_READ if crossed > _MANY_FILES else 0
 
-    def working_bytes(self, parameters: int) -> int:
-        """What one worker needs for blocks of so many parameters."""
-        values = parameters * self.samples
-        batch = min(values, max(BATCH_VALUES, self.samples))
-        return self._held * values + _SCRATCH_BYTES * batch
+    def least_share(self) -> int:
+        """What one worker needs to take a whole column of chunks."""
+        values = self.column * self.samples
+        return self._held * values + _SCRATCH_BYTES * min(values, max(_LEAST_BATCH, self.samples))
+
+    def batch_within(self, share: int) -> int:
+        """Values for a call of the kernels. Large calls are faster, but a whole column comes first:
+        each part of a cut one decodes or computes its chunks again.
+        """
+        spare = share - self._held * self.column * self.samples
+        return max(_LEAST_BATCH, min(BATCH_VALUES, spare // _SCRATCH_BYTES))
 
     def parameters_within(self, share: int) -> int:
-        """The inverse of `working_bytes`, and at least one."""
+        """The parameters in the largest block that one worker can take, and at least one."""
         values = max(
             share // (self._held + _SCRATCH_BYTES),
-            (share - _SCRATCH_BYTES * max(BATCH_VALUES, self.samples)) // self._held,
+            (share - _SCRATCH_BYTES * max(self.batch_within(share), self.samples)) // self._held,
         )
         return max(1, values // max(1, self.samples))
 

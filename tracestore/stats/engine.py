@@ -65,8 +65,9 @@ def _compute(
 ) -> dict[Hashable, np.ndarray]:
     layouts = {name: Layout(variable, sample_dims) for name, variable in variables.items()}
     # Fewer workers on whole chunks beat more workers that each decode the same chunk.
-    neediest = max((each.working_bytes(each.column) for each in layouts.values()), default=1)
+    neediest = max((each.least_share() for each in layouts.values()), default=1)
     workers = max(1, min(cores(), budget // max(1, neediest)))
+    share = budget // workers
     total = sum(variable.nbytes for variable in variables.values())
     task_bytes = min(
         blocks.LARGEST_BLOCK, max(total // (_TASKS_A_WORKER * workers), 8 * BATCH_VALUES)
@@ -82,15 +83,16 @@ def _compute(
             result.fill(np.nan)
         else:
             wanted = layout.parameters_in(max(task_bytes, layout.efficient_bytes))
-            most = min(layout.parameters_within(budget // workers), wanted)
+            most = min(layout.parameters_within(share), wanted)
             _add_variable(rounds, variable, sample_dims, layout, most, result)
 
     values = sum(variable.size for variable in variables.values())
     if progress is None and values < _WORTH_A_BAR:
         progress = False
+    batch = min((each.batch_within(share) for each in layouts.values()), default=1)
     with progress_bar("Analysing draws", values, progress) as advance:
         for each in rounds:
-            _run(each, statistics, min(task_bytes, budget // workers // 32), workers, advance)
+            _run(each, statistics, batch, min(task_bytes, share // 32), workers, advance)
     return results
 
 
@@ -174,6 +176,7 @@ def _share_tasks(pending: Sequence[_Block], task_bytes: int) -> Iterator[list[_B
 def _run(
     work: _Round,
     statistics: Sequence[Statistic],
+    batch: int,
     task_bytes: int,
     workers: int,
     advance: Callable[[int], None],
@@ -185,7 +188,7 @@ def _run(
     for key, members in tasks.items():
         sources = List(*(block.source for block in members))
         constants = DataNode(None, ([block.sample_axes for block in members], statistics))
-        work.graph[key] = Task(key, _evaluate, sources, constants)
+        work.graph[key] = Task(key, _evaluate, sources, constants, batch)
 
     def count(key: Any, *_: Any) -> None:
         advance(sum(block.size for block in tasks.get(key, ())))
@@ -200,7 +203,9 @@ def _run(
             start = stop
 
 
-def _evaluate(sources: Sequence[Any], constants: tuple[Any, Sequence[Statistic]]) -> np.ndarray:
+def _evaluate(
+    sources: Sequence[Any], constants: tuple[Any, Sequence[Statistic]], batch: int
+) -> np.ndarray:
     from tracestore.stats.estimators import evaluate  # numba loads only where a task runs.
 
     sample_axes, statistics = constants
@@ -210,7 +215,7 @@ def _evaluate(sources: Sequence[Any], constants: tuple[Any, Sequence[Statistic]]
         *chains, draws = array.shape[: len(axes)]
         parts.append(array.reshape(math.prod(chains), draws, -1))
     if len(parts) == 1:
-        return evaluate(statistics, parts[0])
+        return evaluate(statistics, parts[0], batch)
     # Parameters go first in memory: joining narrow blocks along their last axis is slow.
     joined = np.concatenate([part.transpose(2, 0, 1) for part in parts])
-    return evaluate(statistics, joined.transpose(1, 2, 0))
+    return evaluate(statistics, joined.transpose(1, 2, 0), batch)

@@ -22,7 +22,9 @@ _ONE_SD = (0.1586553, 0.8413447)
 np.empty(128 * BATCH_VALUES, np.uint8)
 
 
-def evaluate(statistics: Sequence[Statistic], block: np.ndarray) -> np.ndarray:
+def evaluate(
+    statistics: Sequence[Statistic], block: np.ndarray, batch_values: int = BATCH_VALUES
+) -> np.ndarray:
     """Statistics of a real block of shape (chain, draw, parameter), as (column, parameter).
 
     The block is taken a few parameters at a time, so that the work stays in the processor's cache.
@@ -32,7 +34,7 @@ def evaluate(statistics: Sequence[Statistic], block: np.ndarray) -> np.ndarray:
     if block.size == 0:
         return result
     precision = np.float32 if block.dtype.kind == "f" and block.itemsize <= 4 else np.float64
-    step = max(1, BATCH_VALUES // (chains * length))
+    step = max(1, batch_values // (chains * length))
     with np.errstate(all="ignore"):
         for start in range(0, parameters, step):
             batch = slice(start, start + step)

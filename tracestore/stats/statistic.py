@@ -8,7 +8,7 @@ from arviz_base import rcParams
 
 from tracestore.errors import InvalidInputError
 
-# Kernels take this many values at a time, or one parameter's draws if those are more.
+# Kernels take up to this many values at a time, or one parameter's draws if those are more.
 BATCH_VALUES = 240_000
 # In shorter chains ArviZ computes no diagnostics.
 FEWEST_DRAWS = 4
