@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
@@ -22,7 +23,6 @@ from tracestore.store.draws import storable_dtype, walk
 type Function = Callable[..., Any]
 
 _CALL_BYTES = 4 * 2**20
-_WORTH_OVERLAP = 4096  # values a call
 _turn = threading.RLock()
 
 
@@ -147,9 +147,18 @@ class JaxEvaluator:
 
 class NumpyEvaluator:
     def __init__(
-        self, function: Function, posterior: Posterior, seed: int, data: Any, args: Any
+        self,
+        function: Function,
+        posterior: Posterior,
+        seed: int,
+        data: Any,
+        args: Any,
+        overlap_from: float,
     ) -> None:
-        """The function is tried on the first draw, as nothing else tells its shapes."""
+        """The function is tried on the first draw, as nothing else tells its shapes.
+
+        Unless a call makes `overlap_from` values or more, whole blocks take turns at it.
+        """
         self._function, self._seed, self._args = function, seed, args
         self._names = posterior.nested(str)
         first = Draws(posterior, slice(1), slice(1))
@@ -158,6 +167,7 @@ class NumpyEvaluator:
             raise InvalidInputError("The function returns no array.")
         self.outputs = {n: Output(x.shape, storable_dtype(n, x.dtype)) for n, x in made.items()}
         self.needed = first.used
+        self._takes_turns = sum(x.size for x in made.values()) < overlap_from
 
     def _one(self, draws: Draws, row: int, tile: int, data: Any) -> dict[str, Any]:
         place = (*draws.numbers[row].tolist(), tile)
@@ -172,7 +182,14 @@ class NumpyEvaluator:
 
     def __call__(self, draws: Draws, rows: int, tile: int, data: Any) -> dict[str, np.ndarray]:
         results = {n: np.empty((len(draws), *o.shape), o.dtype) for n, o in self.outputs.items()}
-        self._fill(results, draws, tile, data)
+        if self._takes_turns:
+            # Reading and touching fresh pages need no turn, so they overlap another block's.
+            for name in self.needed:
+                draws[name]
+            for values in results.values():
+                values.fill(0)
+        with _turn if self._takes_turns else nullcontext():
+            self._fill(results, draws, tile, data)
         return results
 
     def _fill(self, results: dict[str, np.ndarray], draws: Draws, tile: int, data: Any) -> None:
@@ -190,24 +207,3 @@ class NumpyEvaluator:
                         f"of shape {value.shape}, but at first it was {first or 'absent'}."
                     )
                 results[name][row] = value
-
-
-class SerialEvaluator(NumpyEvaluator):
-    """For a function that only one thread can run. Whole blocks take turns at it."""
-
-    def _fill(self, results: dict[str, np.ndarray], draws: Draws, tile: int, data: Any) -> None:
-        # Reading and touching fresh pages need no turn, so they overlap another block's.
-        for name in self.needed:
-            draws[name]
-        for values in results.values():
-            values.fill(0)
-        with _turn:
-            super()._fill(results, draws, tile, data)
-
-
-class NogilEvaluator(SerialEvaluator):
-    """For a function that releases the GIL. Passing that back and forth slows short calls."""
-
-    def _fill(self, results: dict[str, np.ndarray], draws: Draws, tile: int, data: Any) -> None:
-        is_long = sum(math.prod(output.shape) for output in self.outputs.values()) >= _WORTH_OVERLAP
-        (NumpyEvaluator if is_long else SerialEvaluator)._fill(self, results, draws, tile, data)

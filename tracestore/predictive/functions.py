@@ -7,13 +7,7 @@ import xarray as xr
 
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.blocks import Evaluator, Observations, lazy_dataset
-from tracestore.predictive.evaluators import (
-    JaxEvaluator,
-    NogilEvaluator,
-    NumpyEvaluator,
-    SerialEvaluator,
-    seed_number,
-)
+from tracestore.predictive.evaluators import JaxEvaluator, NumpyEvaluator, seed_number
 from tracestore.predictive.inputs import Posterior
 from tracestore.store.dimensions import Dims
 from tracestore.store.sizes import parse_memory
@@ -72,6 +66,7 @@ def mapped(
     coords: Mapping[str, Any],
     args: tuple[Any, ...] = (),
     remedy: str | None = None,
+    overlap_from: float = 0,
 ) -> xr.Dataset:
     budget, seed = parse_memory(memory), seed_number(random_seed)
     tiled = None if observations is None else Observations.of(observations)
@@ -80,9 +75,6 @@ def mapped(
     if backend == "jax":
         evaluator = JaxEvaluator(function, posterior, seed, tile, args, remedy)
     else:
-        kind = {"numpy": NumpyEvaluator, "serial": SerialEvaluator, "nogil": NogilEvaluator}[
-            backend
-        ]
-        evaluator = kind(function, posterior, seed, tile, args)
+        evaluator = NumpyEvaluator(function, posterior, seed, tile, args, overlap_from)
     dataset = lazy_dataset(posterior, evaluator, tiled, budget, dims, coords)
     return dataset.assign_attrs(random_seed=str(seed))

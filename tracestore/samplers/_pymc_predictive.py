@@ -1,5 +1,6 @@
 """Lazy results of a PyMC model, for the data that it holds at the time of the call."""
 
+import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from tracestore.predictive.inputs import Draws, Posterior
 from tracestore.predictive.splitting import decline, splits
 from tracestore.samplers._pymc_functions import Compiled, density, forward
 from tracestore.samplers._pymc_model import labels_of
+
+# Values a call. Passing the GIL back and forth slows shorter calls more than a second core helps.
+_WORTH_OVERLAP = 4096
 
 
 def posterior_predictive(idata: Any, model: Any = None, **options: Any) -> xr.Dataset:
@@ -120,9 +124,10 @@ class _Request:
                     : len(axes) - getattr(model[name].owner.op, "ndim_supp", 0)
                 ]
         tiled = self._split(function)
-        backend = "nogil" if compiled.caller.is_parallel else "serial"
         return mapped(
-            self.posterior, function, self.random_seed, tiled, backend, self.memory, **labels
+            *(self.posterior, function, self.random_seed, tiled, "numpy", self.memory),
+            overlap_from=_WORTH_OVERLAP if compiled.caller.is_parallel else math.inf,
+            **labels,
         )
 
     def _check_posterior(self, needed: Sequence[str]) -> None:
