@@ -16,7 +16,7 @@ from tracestore.formats import limits, text
 from tracestore.formats.emcee_hdf5 import emcee_groups, read_emcee
 from tracestore.formats.importing import Import
 from tracestore.formats.posteriordb import read_posteriordb
-from tracestore.formats.staging import new_run
+from tracestore.formats.staging import NO_ROOM, new_run
 from tracestore.formats.stan import read_stan
 from tracestore.formats.table import CHAIN_COLUMNS, read_tables
 from tracestore.formats.trees import read_tree
@@ -78,6 +78,8 @@ def import_run(
         except TraceError:
             raise
         except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+            if getattr(error, "errno", None) in NO_ROOM:
+                raise
             raise InvalidInputError(f"{files[0]} cannot be read as draws: {error}") from error
         if not stored:
             raise InvalidInputError(f"{files[0]} has no draws.")

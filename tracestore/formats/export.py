@@ -1,8 +1,10 @@
 """`ts.export`: a run as netCDF for ArviZ, or its posterior as a table."""
 
 import csv
+import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import dask
 import numpy as np
 import pandas as pd
 import xarray as xr
+from dask.callbacks import Callback
 
 from tracestore.errors import InvalidInputError
 from tracestore.formats.staging import new_file, refuse_existing
@@ -48,7 +51,44 @@ def export(
     return place
 
 
-def _netcdf(tree: xr.DataTree, file: Path, memory: int) -> None:
+class _QuietFile(io.FileIO):
+    """HDF5 cannot close a file after a failed write, and crashes at exit. So it is never told."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        with self._noting_failure():
+            while rest:
+                rest = rest[super().write(rest) :]
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._noting_failure():
+            super().truncate(size)
+        return size or 0
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = self.failure or error.with_traceback(None)
+
+    def check(self, *_: Any) -> None:
+        if self.failure:
+            raise self.failure
+
+
+def _netcdf(tree: xr.DataTree, path: Path, memory: int) -> None:
+    with _QuietFile(path, "w+") as file, Callback(pretask=file.check):
+        try:
+            _write_groups(tree, file, memory)
+        finally:
+            file.check()
+
+
+def _write_groups(tree: xr.DataTree, file: _QuietFile, memory: int) -> None:
     xr.Dataset(attrs=_attrs(tree.attrs)).to_netcdf(file, engine="h5netcdf")
     for name, node in tree.children.items():
         group = _portable(node.to_dataset(), memory // (4 * cores()))
@@ -57,6 +97,7 @@ def _netcdf(tree: xr.DataTree, file: Path, memory: int) -> None:
             for key, each in group.data_vars.variables.items()
             if each.chunks and each.size and each.ndim
         }
+        file.check()
         group.to_netcdf(file, mode="a", group=name, engine="h5netcdf", encoding=encoding)
 
 

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import os
+import sys
 import uuid
 from pathlib import Path
 from typing import Any
@@ -34,7 +36,12 @@ class _RawFile:
 
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._path, self.shape, self.dtype = path, shape, dtype
-        np.memmap(path, dtype, "w+", shape=shape)
+        size = math.prod(shape) * dtype.itemsize
+        # Not a sparse file: if the disk filled, a write through the map would kill the process.
+        with path.open("wb") as file:
+            file.truncate(size)
+            if sys.platform == "linux":
+                os.posix_fallocate(file.fileno(), 0, size)
 
     def write(self, region: tuple[slice, ...], values: np.ndarray) -> None:
         np.memmap(self._path, self.dtype, "r+", shape=self.shape)[region] = values

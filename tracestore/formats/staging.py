@@ -1,5 +1,6 @@
 """Runs and files that are built aside, and then appear whole."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -20,6 +21,8 @@ from tracestore.store.paths import Location, Remote
 from tracestore.store.publish import ROOT
 from tracestore.store.sources import FolderSource, Source
 from tracestore.store.storage import folder_at
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UnsyncedFolder(LocalFolder):
@@ -45,6 +48,16 @@ def scratch_beside(place: Location) -> Iterator[Path]:
         raise WriteError(f"Could not write beside {place}: {error.strerror}.") from error
     try:
         yield folder
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        assert error.errno is not None
+        failure = WriteError(
+            f"Could not write {place}: {os.strerror(error.errno)}. Make room in {parent}, where it "
+            "is built, and run again."
+        )
+        failure.errno = error.errno
+        raise failure from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -118,6 +131,6 @@ def new_file(place: Location) -> Iterator[Path]:
             built.replace(place)
             sync_folder(place.parent)
         except OSError as error:
-            if isinstance(error, TraceError):
+            if isinstance(error, TraceError) or error.errno in NO_ROOM:
                 raise
             raise WriteError(f"Could not write {place}: {error.strerror or error}.") from error

@@ -176,7 +176,8 @@ class LocalFolder(FolderSource, Folder):
                 raise
             failure = WriteError(
                 f"{self.path}: could not write {what}: {error.strerror or error}. Committed draws "
-                "are intact. Make room or mend the cause, then run again with resume=True."
+                "are intact. Make room or mend the cause, and run again. A sampler goes on with "
+                "resume=True."
             )
             failure.errno = error.errno
             raise failure from error

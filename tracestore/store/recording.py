@@ -141,7 +141,7 @@ class Recording:
         if needed > free:
             message = (
                 f"the run needs up to {format_bytes(needed)} before compression, but the disk has "
-                f"{format_bytes(int(free))} free. If it fills, make room and use resume=True."
+                f"{format_bytes(int(free))} free."
             )
         elif buffered > 1.5 * settings.memory:
             message = (
