@@ -48,6 +48,13 @@ class TraceWarning(UserWarning):
     """Something that deserves attention but stops nothing."""
 
 
+def _refused_write(place: object, what: str, reason: object) -> WriteError:
+    return WriteError(
+        f"{place}: could not write {what}: {reason}. Committed draws are intact. Make room or "
+        "mend the cause, and run again. A sampler goes on with resume=True."
+    )
+
+
 @contextmanager
 def _needs_extra(extra: str) -> Iterator[None]:
     """Wrap the imports of an optional library, so that its absence names the remedy."""

@@ -30,7 +30,7 @@ class Rows:
                     owners.setdefault(name, []).append((position, np.dtype(dtype).type))
         stats = [(ARVIZ_NAMES.get(name, name), name, each) for name, each in owners.items()]
         self._single = [(stored, name, *each[0]) for stored, name, each in stats if len(each) == 1]
-        self._is_first = True
+        self._casts: list[tuple[str, str, int, Any]] | None = None
         self._shared = [stat for stat in stats if len(stat[2]) > 1]
 
     def values(self, point: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -39,12 +39,16 @@ class Rows:
         return {name: outputs[position] for name, position in self._outputs}
 
     def stats(self, stats: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        if self._is_first:
-            self._is_first = False
-            for position, (stored, name, at, cast) in enumerate(self._single):
-                if np.ndim(stats[at].get(name, 0)) == 0:
-                    self._single[position] = stored, name, at, _BUILT_IN.get(cast, cast)
-        row = {stored: cast(stats[at].get(name, 0)) for stored, name, at, cast in self._single}
+        if self._casts is None:  # only a draw shows which stats are scalars
+            self._casts = [
+                (stored, name, at, _cast_for(stats[at].get(name, 0), cast))
+                for stored, name, at, cast in self._single
+            ]
+        row = {stored: cast(stats[at].get(name, 0)) for stored, name, at, cast in self._casts}
         for stored, name, owners in self._shared:
             row[stored] = np.array([cast(stats[at].get(name, 0)) for at, cast in owners])
         return row
+
+
+def _cast_for(example: Any, numpy_type: type) -> type:
+    return numpy_type if np.ndim(example) else _BUILT_IN.get(numpy_type, numpy_type)

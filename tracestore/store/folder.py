@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from tracestore.errors import RunExistsError, TraceError, WriteError
+from tracestore.errors import RunExistsError, TraceError, _refused_write
 from tracestore.store import locks
 from tracestore.store.names import PRIVATE
 from tracestore.store.sources import FolderSource, Source
@@ -174,11 +174,7 @@ class LocalFolder(FolderSource, Folder):
         except OSError as error:
             if isinstance(error, TraceError):
                 raise
-            failure = WriteError(
-                f"{self.path}: could not write {what}: {error.strerror or error}. Committed draws "
-                "are intact. Make room or mend the cause, and run again. A sampler goes on with "
-                "resume=True."
-            )
+            failure = _refused_write(self.path, what, error.strerror or error)
             failure.errno = error.errno
             raise failure from error
 

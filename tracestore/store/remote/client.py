@@ -11,7 +11,7 @@ from typing import Any
 from obstore import exceptions
 from obstore.store import from_url
 
-from tracestore.errors import InvalidInputError, ReadError, TraceError, WriteError
+from tracestore.errors import InvalidInputError, ReadError, TraceError, _refused_write
 from tracestore.store.paths import Remote
 
 CONFLICTS = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
@@ -85,10 +85,7 @@ class Client:
             time.sleep(0.1 * 2**attempt)
         # Raised out here, so that the original and its secrets are not chained to it.
         if writes:
-            raise WriteError(
-                f"{self.url}: could not write {key or 'the object'}: {reason}. Committed draws are "
-                "intact. Mend the cause, then run again with resume=True."
-            )
+            raise _refused_write(self.url, key or "the object", reason)
         raise ReadError(f"{self.url}: could not read {key or 'the listing'}: {reason}.")
 
     def _scrubbed(self, error: Exception) -> str:
