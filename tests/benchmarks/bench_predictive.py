@@ -83,7 +83,8 @@ def main():
     report("PSIS-LOO of 4,000 draws x 1,000,000 observations", elapsed, unit=" s", detail=detail)
     for library in ("numpyro", "pymc"):
         theirs, ours = side_by_side(
-            *(partial(isolated, predictive, library, is_ours) for is_ours in (False, True))
+            *(partial(isolated, predictive, library, is_ours) for is_ours in (False, True)),
+            repeats=7,
         )
         detail = f"({ours:.2f} against {theirs:.2f} s)"
         report(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import statistics
 import subprocess
@@ -76,20 +75,23 @@ def isolated(function, *args, cap=None):
     """
     module = sys.modules[function.__module__].__spec__.name
     with tempfile.NamedTemporaryFile("r") as result:
-        call = json.dumps([module, function.__name__, args, result.name])
+        call = json.dumps([module, function.__name__, args, result.name, cap])
         subprocess.run(
             [sys.executable, "-c", _CALL, call],
             cwd=REPOSITORY,
             check=True,
             # Arrow's own allocator reserves 1 GiB that it never touches, which the cap would count.
             env=os.environ | ({"ARROW_DEFAULT_MEMORY_POOL": "system"} if cap else {}),
-            preexec_fn=cap and (lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))),
         )
         return json.load(result)
 
 
 _CALL = """
-import importlib, json, pathlib, sys
-module, name, args, result = json.loads(sys.argv[1])
+import importlib, json, pathlib, resource, sys, warnings
+module, name, args, result, cap = json.loads(sys.argv[1])
+if cap:
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+# PyMC's first warm-up steps overflow in every chain, and hundreds of lines would bury the figures.
+warnings.filterwarnings("ignore", "overflow", RuntimeWarning, "pymc")
 pathlib.Path(result).write_text(json.dumps(getattr(importlib.import_module(module), name)(*args)))
 """
