@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -32,6 +32,36 @@ class _Piece(NamedTuple):
     source: slice | np.ndarray
     target: slice
     chunks: int = 1
+
+
+class _Output(NamedTuple):
+    """The array that a read fills."""
+
+    values: np.ndarray
+    has_runs: bool  # whether whole chunks in a row may be copied in one step
+    is_scattered: bool  # whether any axis is picked by an array
+
+    def fill(self, by_axis: list[list[_Piece]], reader: ShardReader) -> None:
+        """With every combination of one piece from each axis."""
+        values, has_runs, is_scattered = self
+        chunks = itertools.product(*([piece.chunk for piece in axis] for axis in by_axis))
+        counts = itertools.product(*([piece.chunks for piece in axis] for axis in by_axis))
+        sources = list(itertools.product(*([piece.source for piece in axis] for axis in by_axis)))
+        targets = list(itertools.product(*([piece.target for piece in axis] for axis in by_axis)))
+        runs = [
+            (chunk, count[1], count[-1] if len(count) > 2 else 1) if has_runs else (chunk, 1, 1)
+            for chunk, count in zip(chunks, counts, strict=True)
+        ]
+        request = min(_LARGEST_REQUEST, values.nbytes // 3)
+        for number, first, stack in reader.chunks(runs, request):
+            source, target, (_, depth, columns) = sources[number], targets[number], runs[number]
+            if depth * columns > 1:
+                _place(stack[:, *source], first, values[target], depth, columns)
+            elif is_scattered:
+                values[target] = _pick(stack[0, ...], source)
+            else:
+                values[target] = stack[0, *source]
+            del stack  # before the next is fetched
 
 
 @dataclass(frozen=True)
@@ -68,13 +98,13 @@ class StoredArray:
             yield self.tail(span), range(span.start, min(span.stop, count))
 
     def key(self, position: Position) -> str:
-        key = f"{self.group}/{self.spec.shard_key(position)}"
-        if self.spec.role == "moments":  # a folder for each commit would have to be removed too
-            return f"{self.group}.{self.spec.shard_key(position).replace('/', '.')}"
+        key = self.spec.shard_key(position)
+        if self.span is None and self.spec.role != "moments":
+            return f"{self.group}/{key}"
+        flat = f"{self.group}.{key.replace('/', '.')}"  # a folder would have to be removed too
         if self.span is None:
-            return key
-        name = f"{key.replace('/', '.')}@{self.span.start}-{self.span.stop}"
-        return f"{TAILS}/{self._slot(position)}/{name}"
+            return flat
+        return f"{TAILS}/{self._slot(position)}/{flat}@{self.span.start}-{self.span.stop}"
 
     def positions(self, slot: int, draw: int) -> Iterator[Position]:
         """Of the shards that hold one draw of a writer's chains."""
@@ -87,7 +117,8 @@ class StoredArray:
 
     def indices(self, position: Position, shape: Shape) -> tuple[range, ...]:
         """What a shard holds of an array of this shape."""
-        return tuple(map(range.__getitem__, map(range, shape), self.region(position)))
+        axes = zip(shape, self.region(position), strict=False)
+        return tuple(range(size)[span] for size, span in axes)
 
     def _slot(self, position: Position) -> int:
         return position[0] * self.spec.shards[0]
@@ -127,71 +158,48 @@ class StoredArray:
         ordered, orders = zip(*map(_ascending, index), strict=True) if index else ((), ())
         if out is None or any(order is not None for order in orders):
             out = np.empty(tuple(map(len, ordered)), self.spec.dtype)
-        result = out
         is_scattered = any(isinstance(indices, np.ndarray) for indices in ordered)
         has_runs = self.spec.dims[:2] == SAMPLE_DIMS and not is_scattered
         joins = (has_runs and axis in (1, len(ordered) - 1) for axis in range(len(ordered)))
         axes = map(_split, ordered, self.spec.chunks, self.spec.chunks_per_shard, joins)
-
-        def copy(by_axis: list[list[_Piece]], reader: ShardReader) -> None:
-            parts: list[list[Any]] = [
-                list(itertools.product(*([piece[field] for piece in axis] for axis in by_axis)))
-                for field in range(4)
-            ]
-            chunks, sources, targets, counts = parts
-            runs = [
-                (chunk, count[1], count[-1] if len(count) > 2 else 1) if has_runs else (chunk, 1, 1)
-                for chunk, count in zip(chunks, counts, strict=True)
-            ]
-            request = min(_LARGEST_REQUEST, result.nbytes // 3)
-            for number, first, stack in reader.chunks(runs, request):
-                source, target, (_, depth, columns) = sources[number], targets[number], runs[number]
-                if depth * columns > 1:
-                    _place(stack[:, *source], first, result[target], depth, columns)
-                elif is_scattered:
-                    result[target] = _pick(stack[0, ...], source)
-                else:
-                    result[target] = stack[0, *source]
-                del stack  # before the next is fetched
+        output = _Output(out, has_runs, is_scattered)
 
         def read_shard(shard: tuple[tuple[int, list[_Piece]], ...]) -> None:
             position = tuple(number for number, _ in shard)
             by_axis = [pieces for _, pieces in shard]
             try:
                 if self.spec.role == "draws":
-                    self._read_draws(position, ordered[1], has_runs, by_axis, copy)
+                    self._read_draws(position, ordered[1], by_axis, output)
                 else:
-                    self.with_shard(position, partial(copy, by_axis))
+                    self.with_shard(position, partial(output.fill, by_axis))
             except CorruptError as error:
-                is_of_group = self.spec.role not in ("moments", "constant")
-                if is_of_group and is_replaced(self.source, self.group, self.uid):
-                    raise RunReplacedError(
-                        f"{self.source.path}: {self.group} has been replaced or removed since it "
-                        "was opened. Open the run again."
-                    ) from None
-                raise DamagedRunError(
-                    f"{self.source.path}: {self.describe(position)} cannot be read: {error}. "
-                    "If the run has changed since it was opened, open it again. "
-                    "Otherwise ts.verify lists the damage, and ts.repair keeps what is sound."
-                ) from error
+                self._refuse(position, error)
 
         self.source.each(read_shard, itertools.product(*map(dict.items, axes)))
         for axis, order in enumerate(orders):
             if order is not None:
-                result = result.take(order, axis)
-        return result
+                out = out.take(order, axis)
+        return out
+
+    def _refuse(self, position: Position, error: CorruptError) -> NoReturn:
+        is_of_group = self.spec.role not in ("moments", "constant")
+        if is_of_group and is_replaced(self.source, self.group, self.uid):
+            raise RunReplacedError(
+                f"{self.source.path}: {self.group} has been replaced or removed since it "
+                "was opened. Open the run again."
+            ) from None
+        raise DamagedRunError(
+            f"{self.source.path}: {self.describe(position)} cannot be read: {error}. "
+            "If the run has changed since it was opened, open it again. "
+            "Otherwise ts.verify lists the damage, and ts.repair keeps what is sound."
+        ) from error
 
     def same_in(self, chains: Indices, draws: Indices) -> tuple[str, ...] | None:
         """The files of frozen values that all these draws share, if they do."""
         return None
 
     def _read_draws(
-        self,
-        position: Position,
-        draws: Indices,
-        has_runs: bool,
-        by_axis: list[list[_Piece]],
-        copy: Callable[[list[list[_Piece]], ShardReader], None],
+        self, position: Position, draws: Indices, by_axis: list[list[_Piece]], output: _Output
     ) -> None:
         """From the shard as far as it reaches, and from the tail files of the newest record."""
         done, end = by_axis[1][0].target.start, by_axis[1][-1].target.stop
@@ -203,8 +211,9 @@ class StoredArray:
             stop = end if held.stop >= needed else bisect.bisect_left(draws, held.stop, done, end)
             if stop > done and draws[done] >= held.start:
                 part = _shifted(draws[done:stop], held.start)
-                (pieces,) = _split(part, array.spec.chunks[1], len(held), has_runs, done).values()
-                copy([by_axis[0], pieces, *by_axis[2:]], reader)
+                depth = array.spec.chunks[1]
+                (pieces,) = _split(part, depth, len(held), output.has_runs, done).values()
+                output.fill([by_axis[0], pieces, *by_axis[2:]], reader)
                 done = stop
 
         record, fault = None, CorruptError("the file holds fewer draws than were committed")
