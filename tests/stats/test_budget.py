@@ -1,7 +1,9 @@
 """The default budget follows the cores, within what the process may use."""
 
 import dask
+import numpy as np
 import pytest
+import xarray as xr
 
 from tracestore._utils.sizes import memory_limit
 from tracestore.stats.engine import blocks
@@ -36,3 +38,9 @@ def test_the_tightest_limit_is_found(tmp_path, groups, files, data):
         (tmp_path / name).write_text(f"{text}\n")
     assert memory_limit(tmp_path) == 5000
     assert memory_limit(tmp_path / "no Linux") > 10**8
+
+
+@pytest.mark.parametrize(("most", "expected"), [(25, 25), (24, 20), (7, 5)])
+def test_a_block_that_has_room_for_a_short_last_chunk_takes_it(most, expected):
+    variable = xr.Variable(("draw", "x"), np.zeros((4, 25))).chunk({"x": 10})
+    assert blocks.Geometry(variable, ["draw"]).block_shape(most) == {"x": expected}

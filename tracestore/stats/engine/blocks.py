@@ -115,7 +115,10 @@ class Geometry:
                 shape[axis] = -(-edge // pieces)
         else:
             for axis in reversed(range(len(shape))):
-                shape[axis] = max(1, min(sizes[axis], shape[axis] * (most // math.prod(shape))))
+                room = most // (math.prod(shape) // shape[axis])
+                # An axis that fits is taken whole, although its last chunk is short.
+                fitting = sizes[axis] if sizes[axis] <= room else room - room % shape[axis]
+                shape[axis] = max(1, fitting)
         return dict(zip(self.sizes, shape, strict=True))
 
     def tiles(self, shape: dict[Hashable, int]) -> Iterator[Tile]:
