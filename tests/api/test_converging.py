@@ -89,6 +89,17 @@ def test_variables_kept_as_moments_are_judged_too(tmp_path):
     assert tree.attrs["converged"] and ts.moments(tree)["x"].sel(summary="ess_mean").min() >= 400
 
 
+def test_the_warning_names_a_variable_with_an_infinite_draw(trace):
+    def sample(draws):
+        values = np.random.default_rng(0).normal(size=(2, draws))
+        with trace.writer(range(2)) as writer:
+            writer.extend({"sound": values, "broken": np.where(values > 2, np.inf, values)})
+        return ts.open(trace)
+
+    with pytest.warns(ts.TraceWarning, match="They are in '?broken'?[.]"):
+        ts.until_converged(sample)
+
+
 def test_it_never_stops_on_a_handful_of_draws(trace):
     sample = partial(small_runs.raw, trace, correlation=0)
     with pytest.warns(ts.TraceWarning, match="under 100"):

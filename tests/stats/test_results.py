@@ -54,6 +54,12 @@ def test_summary_is_arvizs(path, options):
     assert repr(ours) == repr(theirs)
 
 
+@pytest.mark.parametrize("method", ["rank", "split", "identity"])
+def test_a_constant_has_no_rhat(method):
+    constants = np.broadcast_to(np.random.default_rng(0).normal(size=50), (3, 20, 50))
+    assert np.isnan(ts.rhat(constants, method=method)).all()
+
+
 def test_rcparams_and_return_types(path):
     az.rcParams.update({"stats.ci_prob": 0.7, "stats.ci_kind": "hdi"})
     tree = ts.open(path).compute()

@@ -36,11 +36,18 @@ def test_rounding_is_arvizs(precision):
 def test_every_cell_reads_as_in_arviz(precision):
     columns = ["mean", "sd", "eti89_lb", "ess_bulk", "min_ss", "r_hat", "mcse_mean", "mcse_median"]
     table = pd.DataFrame({name: awkward(seed) for seed, name in enumerate(columns)}).rename(str)
+    table["mcse_mean"] = table["mcse_mean"].replace(0, 1e-40)  # an error of zero is tested below
     with az.rc_context({"stats.round_to": precision}):
         theirs = SummaryDataFrame(table, fmt_map=_build_fmt_map(table, precision))
         assert LongSummary(table).to_string() == theirs.to_string()
         short = table[:200].assign(label="a", count=1, tick=np.float32(0.123))
         assert for_display(short)._fmt_map == _build_fmt_map(short, precision)
+
+
+@pytest.mark.parametrize("value", [0.5, 0.1, 1234.5, -3e-9])
+def test_a_constant_shows_its_value(value):
+    table = ts.summary({"x": np.full((3, 50), value)})
+    assert table.to_string().splitlines()[1].split()[:2] == ["x", f"{value:g}"]
 
 
 def test_a_long_summary_is_arvizs_and_prints_only_its_ends(tmp_path):

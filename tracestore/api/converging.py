@@ -189,6 +189,8 @@ def _ended(tree: xr.DataTree, reason: str, found: Diagnosis | None) -> xr.DataTr
         text = f"The run has not converged, and {_REASONS[reason]}."
         if found is not None and reason == "problems":
             text += f" {' '.join(found.problems)}"
+        elif found is not None and reason == "non_finite":
+            text += f" They are in {listed([*found.variables.query('non_finite > 0').index])}."
         elif found is not None:
             highest, lowest = _extremes(found)
             text += f" At {found.draws:,} draws a chain, ESS is down to {lowest:,.0f}"

@@ -136,30 +136,19 @@ def ess(
     """Effective sample size, as `arviz.ess` gives it.
 
     Args:
-        data: A path, an archive or a trace; or a DataTree, Dataset or DataArray, lazy or not.
-            A bare array will do too.
-        var_names: The variables to take, or with `~` in front to leave out. The default is all.
-        filter_vars: `"like"` or `"regex"`, to match `var_names` as parts of names or as patterns.
-        group: Which group of a run.
-        coords: Labels to select, by dimension.
-        sample_dims: The dimensions that count chains and draws. The default is ArviZ's setting.
+        data, sample_dims, group, var_names, filter_vars, coords: As in `ts.rhat`.
         method: `"bulk"`, `"tail"`, `"mean"`, `"sd"`, `"median"`, `"mad"`, `"quantile"`, `"local"`,
             `"z_scale"`, `"folded"` or `"identity"`.
         relative: Give it as a share of all draws.
         prob: One probability for `"quantile"`, two for `"local"`, and one or two for `"tail"`.
-        chain_axis: For a bare array, the axis of its chains, or None if it is one chain.
-        draw_axis: For a bare array, the axis of its draws.
-        memory: The budget for draws and working space. The default is the dask setting
-            `tracestore.memory`, or 128 MB a core and at least 512 MB.
-        progress: Whether to show a bar. By default a long job in a terminal has one.
+        chain_axis, draw_axis, memory, progress: As in `ts.rhat`.
 
     Returns:
         A value for each parameter, in the same kind of object as `data`. A path gives a tree.
 
     Raises:
         InvalidInputError: The method or its options are unknown, or a weighted group is given.
-        KeyError: A variable or a label is not there.
-        RunNotFoundError, DamagedRunError: There is no run at the path, or its draws are damaged.
+        KeyError, RunNotFoundError, DamagedRunError: As for `ts.rhat`.
 
     Example:
         >>> import numpy as np
@@ -193,29 +182,18 @@ def mcse(
     """Monte Carlo standard error, as `arviz.mcse` gives it.
 
     Args:
-        data: A path, an archive or a trace; or a DataTree, Dataset or DataArray, lazy or not.
-            A bare array will do too.
-        var_names: The variables to take, or with `~` in front to leave out. The default is all.
-        filter_vars: `"like"` or `"regex"`, to match `var_names` as parts of names or as patterns.
-        group: Which group of a run.
-        coords: Labels to select, by dimension.
-        sample_dims: The dimensions that count chains and draws. The default is ArviZ's setting.
+        data, sample_dims, group, var_names, filter_vars, coords: As in `ts.rhat`.
         method: Of which estimate: `"mean"`, `"sd"`, `"median"` or `"quantile"`.
         prob: The quantile's probability.
         circular: Take the draws for angles.
-        chain_axis: For a bare array, the axis of its chains, or None if it is one chain.
-        draw_axis: For a bare array, the axis of its draws.
-        memory: The budget for draws and working space. The default is the dask setting
-            `tracestore.memory`, or 128 MB a core and at least 512 MB.
-        progress: Whether to show a bar. By default a long job in a terminal has one.
+        chain_axis, draw_axis, memory, progress: As in `ts.rhat`.
 
     Returns:
         A value for each parameter, in the same kind of object as `data`. A path gives a tree.
 
     Raises:
         InvalidInputError: The method or its options are unknown, or a weighted group is given.
-        KeyError: A variable or a label is not there.
-        RunNotFoundError, DamagedRunError: There is no run at the path, or its draws are damaged.
+        KeyError, RunNotFoundError, DamagedRunError: As for `ts.rhat`.
 
     Example:
         >>> import numpy as np

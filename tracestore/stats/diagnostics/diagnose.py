@@ -69,20 +69,13 @@ def diagnose(
     """Check the convergence of every parameter, the sampler's own warnings, and any weights.
 
     Args:
-        data: A path, an archive or a trace; or a DataTree, Dataset or DataArray, lazy or not.
-        var_names: The variables to take, or with `~` in front to leave out. The default is all.
-        filter_vars: `"like"` or `"regex"`, to match `var_names` as parts of names or as patterns.
-        group: Which group of a run.
-        coords: Labels to select, by dimension.
-        sample_dims: The dimensions that count chains and draws. The default is ArviZ's setting.
+        data, var_names, filter_vars, coords, sample_dims, group: As in `ts.summary`.
         rhat_max: The highest acceptable rank-normalised R-hat.
         ess_min_ratio: The lowest acceptable bulk or tail ESS, as a share of all draws.
         ess_threshold: The lowest acceptable effective size. The default is 100 a chain.
         bfmi_threshold: The lowest acceptable E-BFMI. The default is ArviZ's setting.
         worst: How many of the worst parameters to list.
-        memory: The budget for draws and working space. The default is the dask setting
-            `tracestore.memory`, or 128 MB a core and at least 512 MB.
-        progress: Whether to show a bar. By default a long job in a terminal has one.
+        memory, progress: As in `ts.summary`.
 
     Returns:
         A `Diagnosis`, which prints as a report. It has `ok`, `problems` and `notes`; the tables

@@ -149,8 +149,8 @@ def _measure(
                 _pack(own, limit, bits[part]) if kind == BELOW else _moments(own)
             )
             within += variance
-            centre += means[part]
-        within, centre = within / parts, centre / parts
+            centre += means[part] - means[0]  # so that equal means have exactly that centre
+        within, centre = within / parts, means[0] + centre / parts
         for part in range(parts if parts > 1 else 0):
             between += (means[part] - centre) * (means[part] - centre) / (parts - 1)
         found[number, _WITHIN, row], found[number, _BETWEEN, row] = within, between

@@ -25,10 +25,7 @@ def moments(
 
     Args:
         data: A path, or a DataTree, Dataset or DataArray over `chain` and `draw`, lazy or not.
-        var_names: The variables to take. The default is all.
-        filter_vars: `"like"` or `"regex"`, as in ArviZ.
-        group: Which group of a run.
-        coords: Labels to select, by dimension.
+        var_names, filter_vars, group, coords: As in `ts.summary`.
         memory: The budget for draws and sums. The default is that of `summary`.
         progress: Whether to show a bar. By default a terminal has one.
 
