@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 from tracestore.api import open as open_tree
 from tracestore.errors import InvalidInputError, RunExistsError
+from tracestore.stats.inputs.draw_set import DrawSet
 from tracestore.store.check.verification import verify
 from tracestore.store.format.inventory import SET_ASIDE
 from tracestore.store.read.status import read_status
@@ -81,7 +82,7 @@ def check_adapter(
         _expect(bool(verify(whole)), "The run does not verify.")
         tree, expected = open_tree(whole), in_memory(draws)
         names = {*expected} if isinstance(expected, Mapping) else set()
-        stored = tree.children.get("weighted_posterior", tree["posterior"])
+        stored = DrawSet.of(tree).counted
         known = {*map(str, stored.data_vars)}
         _expect(set() < names <= known, f"in_memory must give a dict with some of {sorted(known)}.")
         _expect(stored.sizes["draw"] == draws, f"The run does not have {draws} draws.")

@@ -32,11 +32,11 @@ class Earlier:
         if "posterior" not in source.groups and "warmup_posterior" in source.groups:
             source = source.group("warmup_posterior")
             group = source.dataset.isel(draw=slice(source.dataset.sizes["draw"] // 2, None))
-        elif source.weighted is not None:
+        elif source.is_weighted:
             from tracestore.predictive.resampling import resample  # which loads ArviZ
 
-            each = math.ceil(wanted / source.weighted.sizes["chain"])
-            group = resample(source.weighted, each, random_seed=0)["posterior"].to_dataset()
+            each = math.ceil(wanted / source.counted.sizes["chain"])
+            group = resample(source.counted, each, random_seed=0)["posterior"].to_dataset()
         else:
             group = source.dataset
         self._source, self._shapes, self._dims, self._coords = source, shapes, dims, coords

@@ -1,32 +1,21 @@
 """`ts.save` and `ts.drop`."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
-import numpy as np
 import xarray as xr
 
 from tracestore._utils.aliases import Named
 from tracestore._utils.sizes import parse_memory
 from tracestore.api.opening import RunLike, place_of
-from tracestore.api.placing import Places
-from tracestore.errors import InvalidInputError, RunExistsError, _warn
+from tracestore.api.placing import TAKE_DRAWS, Places, fitted, gained
+from tracestore.errors import InvalidInputError, RunExistsError
 from tracestore.store.backends import Location, Options, locate_writable
 from tracestore.store.format import catalog
-from tracestore.store.format.provenance import follows_posterior
-from tracestore.store.format.schema import LOG_WEIGHT, MOMENTS_GROUP, POINT, SAMPLE_DIMS
-from tracestore.store.read.lazy import selection_of
-from tracestore.store.read.origins import origin_of
-from tracestore.store.read.picking import is_picked_from
-from tracestore.store.read.resamples import is_resampled, without_resamples
-from tracestore.store.read.trees import groups_of, in_order_of
+from tracestore.store.format.schema import MOMENTS_GROUP
 from tracestore.store.write.dropping import drop_from
 from tracestore.store.write.groups import check_name, save_group
 from tracestore.store.write.intake.dimensions import labelled
 from tracestore.store.write.trace import ZarrTrace
-
-# Groups that take more variables only with all chains and draws, with the groups that show them.
-_TAKE_DRAWS = {name: name for name in catalog.DRAW_GROUPS}
-_TAKE_DRAWS |= {catalog.resample_holder_of(kind): kind for kind in catalog.KINDS}
 
 
 def save(
@@ -76,7 +65,7 @@ def save(
     run = trace.path if trace else locate_writable(place_of(path, storage_options))
     if isinstance(group, xr.DataTree):
         places = Places(run)
-        append, changes = True, dict(_gained(places, group))
+        append, changes = True, dict(gained(places, group))
     else:
         dataset = _as_dataset(data, run, trace)
         for key, value in data.items() if append and isinstance(data, dict) else ():
@@ -90,8 +79,8 @@ def save(
     for name, dataset in changes.items():  # all are checked before any is written
         if name == MOMENTS_GROUP and name in places.stored:
             raise InvalidInputError(f"{run}: {name!r} is the sampler's own. Choose another name.")
-        if name in stored or (append and name in _TAKE_DRAWS):
-            changes[name] = _fitted(places, name, dataset, overwrite)
+        if name in stored or (append and name in TAKE_DRAWS):
+            changes[name] = fitted(places, name, dataset, overwrite)
         else:
             check_name(run, name)
         if (rival := places.rival(name, dataset)) and (append or not overwrite):
@@ -184,29 +173,6 @@ def _as_array(run: Location, name: str, value: object) -> object:
     return xr.DataArray(value) if isinstance(value, xr.Variable) else value
 
 
-def _gained(places: Places, tree: xr.DataTree) -> Iterator[tuple[str, xr.Dataset]]:
-    run, stored = places.run, places.stored
-    if "posterior" in tree.children:
-        ours, theirs = origin_of(stored.get("posterior")), origin_of(tree)
-        if not (ours and theirs and ours.uid == theirs.uid):
-            raise InvalidInputError(
-                f"The tree's posterior is not that of {run}. ts.convert makes a run of a tree, and "
-                "ts.save(path, name, data) saves one of its groups."
-            )
-    for shown_name, group in without_resamples(groups_of(tree)).items():
-        name, dataset = places.find(shown_name, group, append=True)
-        if name == MOMENTS_GROUP and name in stored:
-            continue
-        held = stored.get(catalog.holder_of(name), xr.Dataset())
-        sampled = stored.get(_TAKE_DRAWS.get(name, ""), xr.Dataset())
-        own = [key for key in dataset.data_vars if key in sampled]
-        if changed := [key for key in own if not holds(sampled, dataset, key)]:
-            _warn(f"{run}: the tree's {changed[:10]} of {shown_name} are not saved. Rename them.")
-        same = own + [key for key in dataset.data_vars if holds(held, dataset, key)]
-        if len(same) < len(dataset.data_vars):
-            yield name, dataset.drop_vars(same)
-
-
 def _is_read_from(held: xr.Dataset | None, given: xr.Dataset) -> bool:
     """Whether a group is the stored one itself, which Bambi's and PyMC's calls leave in a tree."""
 
@@ -216,86 +182,3 @@ def _is_read_from(held: xr.Dataset | None, given: xr.Dataset) -> bool:
     if held is None or not (found := sources(given)) or not all(found.values()):
         return False
     return found == sources(held) and held.identical(given)
-
-
-def holds(held: xr.Dataset, given: xr.Dataset, name: Hashable) -> bool:
-    """Whether the run has a variable already, with these labels. The tree may show only a part."""
-    if name not in held.data_vars:
-        return False
-    ours, theirs = held[name], given[name]
-    if is_resampled("", given) and is_picked_from(theirs.variable, ours.variable):
-        return True  # what a cut has left of it, with its draws numbered anew
-    labels = {dim: theirs.indexes[dim] for dim in theirs.dims if dim in theirs.indexes}
-    labels |= {
-        dim: theirs[dim].values
-        for dim in ours.dims
-        if dim in theirs.coords and dim not in theirs.dims
-    }
-    try:
-        ours = ours.sel({d: at for d, at in labels.items() if not ours.get_index(d).equals(at)})
-        shown = (
-            theirs.variable if theirs.dims == ours.dims else theirs.variable.transpose(*ours.dims)
-        )
-    except (KeyError, ValueError):
-        return False
-    for key in theirs.coords.keys() - {POINT, LOG_WEIGHT}:
-        if key not in ours.coords or not ours.coords.variables[key].broadcast_equals(
-            theirs[key].variable
-        ):
-            return False
-    one, other = selection_of(ours.variable), selection_of(shown)
-    if one and other and (one.array.uid, one.array.spec) == (other.array.uid, other.array.spec):
-        return all(map(np.array_equal, one.index, other.index))
-    return ours.variable.equals(shown)
-
-
-def _fitted(places: Places, name: str, new: xr.Dataset, overwrite: bool) -> xr.Dataset:
-    """The `new` variables with their labels in the order of the group that they will join."""
-    run, old = places.run, places.stored.get(catalog.holder_of(name), xr.Dataset())
-    if name in _TAKE_DRAWS:
-        new = _as_draws(places, name, new)
-    if (taken := [key for key in new.data_vars if key in old.data_vars]) and not overwrite:
-        raise RunExistsError(
-            f"{run}: {name} already has another {taken[0]!r}. Pass overwrite=True to replace it."
-        )
-    now, then = (_tags(each) for each in (places.stored.get("posterior"), new))
-    if follows_posterior(name) and not then.items() <= now.items():
-        raise InvalidInputError(
-            f"{run}: this was made from other draws than the run has now. Open it again."
-        )
-    if not (others := [key for key in old.data_vars if key not in taken]):
-        return new
-    try:
-        new = in_order_of(new, old[others])
-        if POINT in old and POINT in new and not old.variables[POINT].equals(new.variables[POINT]):
-            raise InvalidInputError("they were made from another resample")
-    except InvalidInputError as error:
-        raise InvalidInputError(
-            f"{run}: this does not fit {others[:10]} of {name}: {error}. If those are outdated, "
-            "save them all again in one call, or remove them with ts.drop."
-        ) from None
-    return new
-
-
-def _tags(dataset: xr.Dataset | None) -> dict[int, int]:
-    origin = origin_of(dataset)
-    return dict(origin.basis["tags"]) if origin and origin.basis else {}
-
-
-def _as_draws(places: Places, name: str, new: xr.Dataset) -> xr.Dataset:
-    run, kind = places.run, _TAKE_DRAWS[name]
-    if kind not in catalog.KINDS or "posterior" not in places.stored:
-        raise InvalidInputError(f"{run}: only a run's kept draws take more variables, not {name}.")
-    groups = places.stored if name == kind else places.shown
-    sampled = groups.get(kind, groups["posterior"].coords.to_dataset())
-    for key, variable in new.data_vars.variables.items():
-        if key in places.stored.get(kind, sampled.coords):
-            raise InvalidInputError(f"{run}: {key!r} is the sampler's own. Choose another name.")
-        if not {*SAMPLE_DIMS} <= {*variable.dims}:
-            raise InvalidInputError(
-                f"{run}: {key!r} has dimensions {variable.dims}, and {kind} needs chain and draw."
-            )
-    try:
-        return in_order_of(new, sampled).transpose(*SAMPLE_DIMS, ...).drop_attrs(deep=False)
-    except InvalidInputError as error:
-        raise InvalidInputError(f"{run}: this does not fit {kind}: {error}.") from None

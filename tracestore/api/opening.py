@@ -10,15 +10,10 @@ from tracestore.errors import InvalidInputError, _warn
 from tracestore.stats.inputs.draw_set import DrawSet
 from tracestore.store.backends import Location, Options, PathLike, location
 from tracestore.store.format.provenance import OUTDATED
-from tracestore.store.format.schema import WEIGHTED
-from tracestore.store.read.burning import without_burn_in
-from tracestore.store.read.cutting import shown_tree
 from tracestore.store.read.lazy import selection_of
 from tracestore.store.read.origins import run_of
 from tracestore.store.read.reader import open_run
-from tracestore.store.read.resamples import has_results, with_resamples, without_cut_points
-from tracestore.store.read.trees import groups_of
-from tracestore.store.read.weights import Weights, with_coordinate_weights
+from tracestore.store.read.resamples import warn_of_empty_posterior
 from tracestore.store.write.trace import ZarrTrace
 
 type RunLike = PathLike | xr.DataTree
@@ -71,16 +66,14 @@ def open(
     if isinstance(path, xr.DataTree):
         if chains is not None:
             raise InvalidInputError("Choose the chains of a tree with tree.sel(chain=[...]).")
-        tree = tree_of(DrawSet.of_groups(without_cut_points(groups_of(path)), path.attrs), burn)
+        tree = DrawSet.of_tree(path).as_tree(burn)
         known = {name for name, node in path.children.items() if OUTDATED in node.attrs}
         for name, node in tree.children.items():
             if name not in known and (reason := node.attrs.get(OUTDATED)):
                 _warn(f"The group {name!r} is outdated, as {reason}. Compute it again.")
     else:
         tree = open_run(location(path, storage_options), chains, burn=burn)
-    has_resample = {"posterior", f"{WEIGHTED}posterior"} <= {*tree.children}
-    if has_resample and tree["posterior"].sizes.get("draw") == 0:
-        _explain_empty_resample(tree[f"{WEIGHTED}posterior"].to_dataset())
+    warn_of_empty_posterior(tree)
     for node in tree.children.values() if limit else ():
         for variable in node.data_vars.variables.values():
             if variable.nbytes < limit:
@@ -90,23 +83,6 @@ def open(
 
     install()
     return tree
-
-
-def tree_of(draws: DrawSet, burn: float = 0) -> xr.DataTree:
-    """Resamples are made anew, unless they have results."""
-    groups = draws.groups
-    if burn or not has_results(groups):
-        points = with_coordinate_weights(draws.points, draws.attrs) if draws.is_weighted else groups
-        groups = without_burn_in(points, burn)
-    return shown_tree(with_resamples(groups), draws.attrs)
-
-
-def _explain_empty_resample(points: xr.Dataset) -> None:
-    try:
-        Weights.of(points)
-    except InvalidInputError as error:
-        if points.sizes["draw"]:
-            _warn(f"The posterior is empty. {error}")
 
 
 def place_of(path: RunLike, storage_options: Options = None) -> Location:

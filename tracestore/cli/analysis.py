@@ -25,7 +25,7 @@ def _opened(arguments: Namespace, group: str = "posterior") -> xr.DataTree:
     """The run with only the chosen variables, whose names are taken as they are."""
     tree = open_run(arguments.run, arguments.chains, burn=arguments.burn)
     draws = DrawSet.of(tree, group)
-    if not (draws.dataset if draws.weighted is None else draws.weighted).sizes.get("draw"):
+    if not draws.counted.sizes.get("draw"):
         raise InvalidInputError(f"{arguments.run} has no draws in {group} yet.")
     known = {*draws.dataset.data_vars, *draws.moments.data_vars}
     if unknown := [name for name in arguments.var or () if name not in known]:

@@ -20,7 +20,6 @@ from tracestore.store.format.catalog import holder_of
 from tracestore.store.format.schema import SAMPLE_DIMS
 from tracestore.store.read.status import Status, read_status
 
-_SHOWN = "posterior", "weighted_posterior", holder_of("posterior")
 _CLOCKS = ("created_at", "sampling_time", "sampled_at")
 
 
@@ -62,8 +61,10 @@ def _settings(status: Status) -> Iterator[tuple[str, object]]:
     yield "keeps", status.kept or None
     yield from _flat(status.manifest.identity if status.manifest else {})
     yield from _flat({name: x for name, x in status.attrs.items() if name not in _CLOCKS})
-    for spec in (each.spec for each in status.variables if each.group in _SHOWN):
-        yield f"variable {spec.name}", f"{spec.dtype} {shape_text(spec.shape[2:])}".strip()
+    for variable in status.variables:
+        if variable.is_of_posterior or variable.group == holder_of("posterior"):
+            spec = variable.spec
+            yield f"variable {spec.name}", f"{spec.dtype} {shape_text(spec.shape[2:])}".strip()
 
 
 def _flat(settings: Json, prefix: str = "") -> Iterator[tuple[str, object]]:

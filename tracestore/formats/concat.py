@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import xarray as xr
 
-from tracestore.api.opening import RunLike, tree_of
+from tracestore.api.opening import RunLike
 from tracestore.errors import InvalidInputError, _warn
 from tracestore.formats.importers.arrays.trees import leader_of, renumbered
 from tracestore.formats.merging import are_nested, mean_evidence, merged
@@ -19,7 +19,7 @@ from tracestore.store.format.schema import POINT, SAMPLE_DIMS
 from tracestore.store.read.origins import Origin
 from tracestore.store.read.trees import Groups, in_order_of
 from tracestore.store.read.trees import joined as end_to_end
-from tracestore.store.read.weights import is_sampled, is_weighted, padded, real_draws
+from tracestore.store.read.weights import is_points, is_sampled, is_weighted, padded, real_draws
 
 
 def concat(runs: Sequence[RunLike], dim: str = "chain") -> xr.DataTree:
@@ -59,13 +59,13 @@ def concat(runs: Sequence[RunLike], dim: str = "chain") -> xr.DataTree:
     for number, groups in enumerate(everyone):
         if not is_sampled("posterior", groups.get("posterior", xr.Dataset())):
             raise InvalidInputError(f"Run {number} has no posterior with chains and draws.")
-    if len({source.is_weighted for source in sources}) > 1:
-        raise InvalidInputError("Only some of these runs are weighted. Use ts.resample on those.")
     posteriors = [groups["posterior"] for groups in everyone]
+    if len({is_weighted(posterior) for posterior in posteriors}) > 1:
+        raise InvalidInputError("Only some of these runs are weighted. Use ts.resample on those.")
     added = checked_lineage(posteriors) | (mean_evidence(posteriors) if runs[1:] else {})
     if is_nested := len(runs) > 1 and are_nested(everyone):
         dim = "draw"
-    elif dim == "chain" and sources[0].is_weighted:
+    elif dim == "chain" and is_weighted(posteriors[0]):
         longest = max(posterior.sizes["draw"] for posterior in posteriors)
         everyone = [_lengthened(groups, longest) for groups in everyone]
     joined = {}
@@ -88,14 +88,14 @@ def concat(runs: Sequence[RunLike], dim: str = "chain") -> xr.DataTree:
         joined[name] = group = group.assign_attrs(added if name in KINDS else {})
         origin.mark(group)
     plugin.install()
-    return tree_of(DrawSet.of_groups(joined, attrs | added))
+    return DrawSet.of_groups(joined, attrs | added).as_tree()
 
 
 def _lengthened(groups: Groups, length: int) -> Groups:
     """Weighted chains that are shorter than others go on with no weight."""
     draws, found = groups["posterior"].get_index("draw"), dict(groups)
-    for name, group in groups.items() if len(draws) < length else ():
-        if is_weighted(group) and is_sampled(name, group) and group.get_index("draw").equals(draws):
+    for name, group in groups.items():
+        if len(draws) < length and is_points(name, group) and group.get_index("draw").equals(draws):
             found[name] = padded(group, real_draws(group), np.arange(length))
     return found
 

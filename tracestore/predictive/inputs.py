@@ -85,9 +85,9 @@ class Posterior:
     @classmethod
     def of(cls, data: Data, group: str = "posterior") -> "Posterior":
         with DrawSet.of(data, group) as draws:
-            if draws.weighted is None or is_weighted(draws.dataset):
+            if not draws.is_weighted or is_weighted(draws.dataset):
                 return cls(draws.dataset)
-            importance.warn_of_doubts(Weights.of(draws.weighted), draws.weighted)
+            importance.warn_of_doubts(Weights.of(draws.counted), draws.counted)
             return cls(draws.equal)
 
     @classmethod

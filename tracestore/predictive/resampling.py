@@ -15,7 +15,13 @@ from tracestore.store.format.schema import LOG_WEIGHT, POINT, SAMPLE_DIMS, WEIGH
 from tracestore.store.read.origins import Origin
 from tracestore.store.read.resamples import resample_at, systematic
 from tracestore.store.read.trees import build_tree
-from tracestore.store.read.weights import Weights, is_sampled, is_weighted, without_marks
+from tracestore.store.read.weights import (
+    Weights,
+    is_sampled,
+    is_weighted,
+    posterior_of,
+    without_marks,
+)
 
 
 def resample(data: Data, draws: int | None = None, *, random_seed: Any = None) -> xr.DataTree:
@@ -45,7 +51,7 @@ def resample(data: Data, draws: int | None = None, *, random_seed: Any = None) -
         (1, 500)
     """
     with DrawSet.of(data) as source:
-        if source.weighted is None and not source.is_weighted:
+        if not (source.is_weighted or is_weighted(posterior_of(source.groups))):
             raise InvalidInputError(
                 "There are no weights. A posterior counts equally as it is, and so does whatever "
                 "is predicted from it."

@@ -11,7 +11,6 @@ import xarray as xr
 from dask.callbacks import Callback
 
 from tracestore._utils.scheduling import cores
-from tracestore.api.opening import tree_of
 from tracestore.formats.netcdf_form import flattened
 from tracestore.stats.inputs.draw_set import DrawSet
 from tracestore.store.format.planner import tile
@@ -54,7 +53,7 @@ class _QuietFile(io.FileIO):
 def write_netcdf(draws: DrawSet, path: Path, memory: int) -> None:
     with _QuietFile(path, "w+") as file, Callback(pretask=file.check):
         try:
-            _write_groups(tree_of(draws.as_copy()), file, memory)
+            _write_groups(draws.as_copy().as_tree(), file, memory)
         finally:
             file.check()
 

@@ -15,8 +15,8 @@ from rich.theme import Theme
 from tracestore import api
 from tracestore.adapter import last_commit, unkept
 from tracestore.adapter.recognition import compare
-from tracestore.api.editing import holds
 from tracestore.api.opening import RunLike
+from tracestore.api.placing import holds
 from tracestore.errors import TraceWarning, _warn
 from tracestore.samplers.pymc.model import gained_since, model_graph
 from tracestore.samplers.pymc.probes import density_probe

@@ -262,11 +262,11 @@ class _Job:
         choice = dims, self.var_names, self.filter_vars, self.coords
         request = self.request
         if callable(request):
-            if draws.weighted is not None:
+            if draws.is_weighted:
                 raise InvalidInputError("Nested R-hat is of Markov chains, and takes no weights.")
             chosen_sizes = selecting.select(draws.equal, *choice).sizes
             request = request(chosen_sizes[dims[0]] if len(dims) == 2 else 1)
-        if request.name == "rhat" and draws.weighted is not None:
+        if request.name == "rhat" and draws.is_weighted:
             chosen = Parameters.of(draws, *choice, memory=self.memory, progress=self.progress)
             dataset, results = chosen.dataset, chosen.compute({("r_hat",): request})
         else:

@@ -18,17 +18,20 @@ from tracestore.store.backends import PathLike
 from tracestore.store.format.catalog import KINDS, resample_holder_of
 from tracestore.store.format.schema import LOG_WEIGHT, MOMENTS_GROUP, POINT, WEIGHTED
 from tracestore.store.read import weights
+from tracestore.store.read.cutting import shown_tree, without_burn_in
 from tracestore.store.read.lazy import is_constant
 from tracestore.store.read.origins import MODEL, Origin, origin_of
 from tracestore.store.read.reader import open_groups
 from tracestore.store.read.resamples import (
+    has_results,
     is_resample_of,
     own_variables,
     resample_of,
+    with_resamples,
     without_cut_points,
 )
 from tracestore.store.read.trees import Groups, groups_of
-from tracestore.store.read.weights import is_sampled, is_weighted
+from tracestore.store.read.weights import POINTS, is_points, is_weighted, posterior_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +67,7 @@ class DrawSet:
 
             data = convert_to_datatree(data, group=group)
         if not data.is_leaf:
-            return cls.of_groups(without_cut_points(groups_of(data)), data.attrs, group)
+            return cls.of_tree(data, group)
         if data.parent is None:
             return cls.of(data.to_dataset()) if data.data_vars else cls({}, data.attrs, group)
         # One group of a tree. Another tool keeps its weights in the stats beside it.
@@ -74,14 +77,20 @@ class DrawSet:
         return cls(groups, {}, name, is_whole_tree=False)
 
     @classmethod
+    def of_tree(cls, tree: xr.DataTree, name: str = "posterior") -> Self:
+        return cls.of_groups(without_cut_points(groups_of(tree)), tree.attrs, name)
+
+    @classmethod
     def of_groups(cls, groups: Groups, attrs: Mapping[Any, Any], name: str = "posterior") -> Self:
         found = cls(weights.with_coordinate_weights(groups, attrs), attrs, name)
-        points = found.groups.get(f"{WEIGHTED}posterior")
-        if points is not None and "posterior" not in found.groups and not is_weighted(points):
-            raise InvalidInputError(
-                f"This tree has {WEIGHTED}posterior without its weights. Open its run with ts.open."
-            )
-        if found.is_weighted and weights.is_denied(groups, attrs):
+        if POINTS not in found.groups:
+            return found
+        if not is_weighted(found.groups[POINTS]):
+            if "posterior" not in found.groups:
+                raise InvalidInputError(
+                    f"This tree has {POINTS} without its weights. Open its run with ts.open."
+                )
+        elif weights.is_denied(groups, attrs):
             groups, lengths = weights.with_stat_weights(found.points, attrs)
             for kind in KINDS:
                 groups[kind] = groups[kind].isel(draw=slice(lengths.min()))
@@ -110,25 +119,16 @@ class DrawSet:
             )
         return resample_of(points) if self.is_whole_tree else points
 
-    @property
-    def equal(self) -> xr.Dataset:
-        """The group, for what cannot take weights."""
-        weights.refuse_weighted(self.dataset)
-        if not self.dataset.sizes.get("draw", 1) and self.weighted is not None:
-            weights.Weights.of(self.weighted)  # raises, unless only a cut has left no resample
-            return resample_of(self.weighted)
-        return self.dataset
-
     @cached_property
-    def weighted(self) -> xr.Dataset | None:
-        """The weighted points that the group stands for, if it does."""
+    def counted(self) -> xr.Dataset:
+        """What statistics take: the weighted points if the group stands for some, or the group."""
         points = self.groups.get(WEIGHTED + self.name)
         if points is None or not is_weighted(points):
-            return self.dataset if is_weighted(self.dataset) else None
+            return self.dataset
         if self.name not in self.groups:
             return points
         if not is_resample_of(self.dataset, points):
-            return None
+            return self.dataset
         dropped = [
             name
             for name, variable in points.data_vars.variables.items()
@@ -136,18 +136,32 @@ class DrawSet:
         ]
         return points.drop_vars(dropped)
 
-    @cached_property
-    def own(self) -> list[Hashable]:
-        """The variables that only the resample has as they are, of a group that is `weighted`."""
-        resample = self.groups.get(self.name)
-        if resample is None or self.weighted is None or is_weighted(resample):
-            return []
-        return own_variables(resample, self.weighted)
-
     @property
     def is_weighted(self) -> bool:
-        """Whether the tree has weighted points, whatever has become of their resample."""
-        return is_weighted(self.groups.get(f"{WEIGHTED}posterior", xr.Dataset()))
+        return is_weighted(self.counted)
+
+    @cached_property
+    def own(self) -> list[Hashable]:
+        """The variables that only a resample has as they are, and not its points."""
+        resample = self.groups.get(self.name)
+        if resample is None or not self.is_weighted or is_weighted(resample):
+            return []
+        return own_variables(resample, self.counted)
+
+    @property
+    def equal(self) -> xr.Dataset:
+        """The group, for what cannot take weights."""
+        weights.refuse_weighted(self.dataset)
+        if not self.dataset.sizes.get("draw", 1) and self.is_weighted:
+            weights.Weights.of(self.counted)  # raises, unless only a cut has left no resample
+            return resample_of(self.counted)
+        return self.dataset
+
+    @property
+    def equal_groups(self) -> Groups:
+        """All groups of a tree, for what cannot take weights."""
+        names = {name.removeprefix(WEIGHTED) for name in self.groups}
+        return {name: self.group(name).dataset for name in names}
 
     @cached_property
     def moments(self) -> xr.Dataset:
@@ -157,25 +171,25 @@ class DrawSet:
 
     def constant(self, name: Hashable) -> bool:
         """Whether a variable was stored once, and has that one value in all these draws."""
-        dataset = self.dataset if self.weighted is None or name in self.own else self.weighted
+        dataset = self.dataset if name in self.own else self.counted
         return name in dataset.variables and is_constant(dataset.variables[name])
 
     @property
     def has_spare_moments(self) -> bool:
         """Whether the draws alone have lost chains, so that labels may no longer pair the two."""
-        draws = self.groups.get(f"{WEIGHTED}posterior", self.groups.get("posterior", xr.Dataset()))
-        return self.moments.sizes.get("chain", 0) > draws.sizes.get("chain", np.inf)
+        chains = posterior_of(self.groups).sizes.get("chain", np.inf)
+        return self.moments.sizes.get("chain", 0) > chains
 
     @property
     def stats(self) -> xr.Dataset:
         """The sampler's own, of the draws that statistics take."""
         name = self.name.removeprefix(WEIGHTED).replace("posterior", "sample_stats")
-        name = name if self.weighted is None else WEIGHTED + name
+        name = WEIGHTED + name if self.is_weighted else name
         return self.groups.get(name, xr.Dataset()) if name.endswith("stats") else xr.Dataset()
 
     @property
     def origin(self) -> Origin | None:
-        return origin_of(self.groups.get(f"{WEIGHTED}posterior", self.groups.get("posterior")))
+        return origin_of(posterior_of(self.groups))
 
     @cached_property
     def points(self) -> Groups:
@@ -191,34 +205,43 @@ class DrawSet:
         found = _with_chain_axis(self.groups)
         whole = replace(self, groups=dict(found))
         for name, points in whole.groups.items():
-            if not (name.startswith(WEIGHTED) and is_weighted(points) and is_sampled(name, points)):
+            if not (name.startswith(WEIGHTED) and is_points(name, points)):
                 continue
             part = whole.group(name.removeprefix(WEIGHTED))
-            if part.weighted is None or any(each in points for each in part.own):
+            if not part.is_weighted or any(each in points for each in part.own):
                 raise InvalidInputError(
                     f"{part.name} has been cut or changed, and {name} has not. Change both alike, "
                     f"or go on with one of them: drop the groups that start with {WEIGHTED!r}, or "
                     "their resamples."
                 )
-            found[part.name] = part.weighted
+            found[part.name] = part.counted
             del found[name]
             if part.own:
                 found[resample_holder_of(part.name)] = part.dataset[part.own]
-        if self.is_weighted:
-            return found
-        return {
-            n: g if is_weighted(g) else g.drop_vars(POINT, errors="ignore")
-            for n, g in found.items()
-        }
+        if not is_weighted(posterior_of(self.groups)):
+            for name, group in found.items():
+                if not is_weighted(group):
+                    found[name] = group.drop_vars(POINT, errors="ignore")
+        return found
+
+    def as_tree(self, burn: float = 0) -> xr.DataTree:
+        """Resamples are made anew, unless they have results."""
+        groups = self.groups
+        if burn or not has_results(groups):
+            if is_weighted(posterior_of(groups)):
+                groups = weights.with_coordinate_weights(self.points, self.attrs)
+            groups = without_burn_in(groups, burn)
+        return shown_tree(with_resamples(groups), self.attrs)
 
     def as_stored(self) -> tuple[Groups, np.ndarray | None]:
         """The groups with any weights as a stat, and then the length of each chain."""
-        if self.is_weighted:
+        if is_weighted(posterior_of(self.groups)):
             return weights.with_stat_weights(self.points, self.attrs)
-        points = self.points.items()
-        return {
-            WEIGHTED + n if is_weighted(g) and is_sampled(n, g) else n: g for n, g in points
-        }, None
+        groups = {
+            WEIGHTED + name if is_points(name, group) else name: group
+            for name, group in self.points.items()
+        }
+        return groups, None
 
     def as_table(self, kinds: Sequence[str] = KINDS) -> tuple[Groups, np.ndarray | None]:
         """As stored, unless the resample alone has been cut or changed."""
@@ -227,23 +250,23 @@ class DrawSet:
             {name: self.groups[name] for name in names if name in self.groups}
         )
         table = replace(self, groups=groups)
-        if table.weighted is not None and not any(name in table.weighted for name in table.own):
+        if table.is_weighted and not any(name in table.counted for name in table.own):
             if table.own:
                 _warn(
                     f"{listed(table.own)} are left out, as only the resample has them. Compute "
-                    f"them from {WEIGHTED}posterior, or export ts.open(...).posterior alone."
+                    f"them from {POINTS}, or export ts.open(...).posterior alone."
                 )
             return table.as_stored()
-        if self.is_weighted:
+        if is_weighted(posterior_of(self.groups)):
             _warn(
-                f"posterior has been cut or changed, and {WEIGHTED}posterior has not. The export "
+                f"posterior has been cut or changed, and {POINTS} has not. The export "
                 "has that resample, without the other points and the weights."
             )
         return groups | {"posterior": table.dataset}, None
 
     def as_copy(self) -> Self:
         """With an attribute for what only its origin knows, which a copy will not have."""
-        name = f"{WEIGHTED}posterior" if self.is_weighted else "posterior"
+        name = POINTS if POINTS in self.groups else "posterior"
         if not (self.origin and self.origin.model):
             return self
         posterior = self.groups[name].assign_attrs({MODEL: json.dumps(self.origin.model)})
@@ -268,7 +291,7 @@ def _with_chain_axis(groups: Groups) -> Groups:
     chosen = [
         name for name, each in groups.items() if "chain" in each.coords and not each["chain"].ndim
     ]
-    if not {"posterior", f"{WEIGHTED}posterior"} & {*chosen}:
+    if not {"posterior", POINTS} & {*chosen}:
         return dict(groups)
     found = dict(groups)
     for name in chosen:

@@ -15,7 +15,6 @@ from tracestore.stats.kernels.faults import fault_rows
 from tracestore.stats.kernels.running_sums import COLUMNS, of_chains
 from tracestore.store.format.schema import MOMENT_LABELS, SAMPLE_DIMS
 from tracestore.store.read.moments_group import OF_TYPE, SHOWN_DRAWS
-from tracestore.store.read.weights import is_weighted
 
 FAULTS = "faults"  # names each of the rows of `statistic.chain_faults`
 
@@ -37,7 +36,7 @@ def _counts(moments: xr.Dataset, dataset: xr.Dataset) -> xr.DataArray:
 
 def why_unusable(draws: DrawSet, dataset: xr.Dataset, dims: SampleDims) -> str | None:
     moments = draws.moments
-    if is_weighted(dataset):
+    if draws.is_weighted:
         return "those count all draws alike, whatever their weights"
     is_whole = dataset.sizes["draw"] == moments.attrs.get(SHOWN_DRAWS)
     if not (is_whole and {*dims} == {*SAMPLE_DIMS} and "chain" in moments.dims):

@@ -154,7 +154,7 @@ def _selected(
     coords: Coords | None,
 ) -> tuple[xr.Dataset, list[Hashable]]:
     """The chosen variables, with stand-ins for those that lie elsewhere; and the summed ones."""
-    dataset = draws.dataset if draws.weighted is None else draws.weighted
+    dataset = draws.counted
     if draws.own:
         resample = draws.dataset[draws.own]
         changed = [d for d in resample.dims if d not in SAMPLE_DIMS and d in dataset.dims]
@@ -195,7 +195,7 @@ def _parts(
     draws: DrawSet, dataset: xr.Dataset, dims: SampleDims, coords: Coords | None
 ) -> list[Part]:
     variables = dataset.data_vars.variables
-    if draws.weighted is None:
+    if not draws.is_weighted:
         return [Part(variables)]
     if {*dims} != {*SAMPLE_DIMS}:
         raise InvalidInputError(

@@ -26,7 +26,7 @@ from tracestore.stats.engine import blocks, passes
 from tracestore.stats.inputs import selecting
 from tracestore.stats.inputs.draw_set import DrawSet
 from tracestore.stats.kernels import statistic
-from tracestore.store.format.schema import SAMPLE_DIMS, WEIGHTED
+from tracestore.store.format.schema import SAMPLE_DIMS
 from tracestore.store.read.trees import build_tree
 
 
@@ -83,8 +83,7 @@ def loo(
     """
     with DrawSet.of(data) as draws:
         if draws.is_whole_tree:
-            names = {name.removeprefix(WEIGHTED) for name in draws.groups}
-            tree = build_tree({name: draws.group(name).dataset for name in names}, draws.attrs)
+            tree = build_tree(draws.equal_groups, draws.attrs)
         else:
             tree = build_tree({"log_likelihood": draws.equal}, {})
             reff = 1.0 if reff is None else reff

@@ -1,5 +1,6 @@
-"""What is cut from a weighted tree must go from its resample too, which numbers its own draws."""
+"""Cutting chains and draws from all groups alike. A resample, with its own numbers, must follow."""
 
+import numbers
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
@@ -7,7 +8,11 @@ from typing import Any, Self
 import numpy as np
 import xarray as xr
 
-from tracestore.store.format.schema import SAMPLE_DIMS, WEIGHTED
+from tracestore.errors import InvalidInputError
+from tracestore.store.format.provenance import follows_posterior
+from tracestore.store.format.schema import POINT, SAMPLE_DIMS
+from tracestore.store.read import weights
+from tracestore.store.read.lazy import as_key
 from tracestore.store.read.resamples import has_resample, is_resampled, refitted, without_cut_points
 from tracestore.store.read.trees import Groups, TreeWithSlashes, build_tree
 
@@ -73,5 +78,39 @@ def _keeps_axis(dim: str, at: Any) -> bool:
 
 
 def shown_tree(groups: Groups, attrs: Mapping[Any, Any]) -> xr.DataTree:
-    cls = WeightedTree if f"{WEIGHTED}posterior" in groups else xr.DataTree
+    cls = WeightedTree if weights.POINTS in groups else xr.DataTree
     return build_tree(groups, attrs, cls)
+
+
+def without_burn_in(groups: Groups, burn: float, longest: int = 0) -> Groups:
+    """`burn` is a number of draws, or a share of each chain.
+
+    Chains that are shown to one length all lose the share of the `longest`, so none has any left.
+    """
+    is_count = isinstance(burn, numbers.Integral) and not isinstance(burn, bool)
+    if not isinstance(burn, numbers.Real) or not (burn >= 0 if is_count else 0 <= burn < 1):
+        raise InvalidInputError(
+            f"burn={burn!r} must be a whole number of draws, or a share from 0 to below 1."
+        )
+    posterior = weights.posterior_of(groups)
+    if not burn or not weights.is_sampled("posterior", posterior):
+        return groups
+    is_real = weights.real_draws(posterior)
+    lengths = is_real.sum(axis=1, keepdims=True)
+    counts = burn if is_count else np.floor(burn * np.maximum(lengths, longest) + 1e-9)
+    is_kept = is_real & (np.cumsum(is_real, axis=1) > counts)
+    if is_real.any() and not is_kept.any():
+        message = f"burn={burn!r} leaves nothing of chains of {lengths.max():,}."
+        if longest > lengths.max():
+            message += f" The longest has {longest:,}: leave out the short ones with chains=[...]."
+        raise InvalidInputError(message)
+    burnt_draws = posterior.get_index("draw")[~is_kept.any(axis=0)]
+    found = dict(groups)
+    for name, group in groups.items():
+        if weights.is_weighted(posterior) and weights.is_points(name, group):
+            is_burnt = np.isin(group[POINT], posterior[POINT].values[~is_kept])
+            group = weights.with_ends(group, weights.real_draws(group) & ~is_burnt)
+        if "draw" in group.dims and follows_posterior(name):
+            kept = np.flatnonzero(~group.get_index("draw").isin(burnt_draws))
+            found[name] = group.isel(draw=as_key(kept))
+    return found

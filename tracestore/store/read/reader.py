@@ -34,17 +34,16 @@ from tracestore.store.format.schema import (
     MOMENTS_GROUP,
     NOT_STORED,
     SAMPLE_DIMS,
+    SHOWN_AS,
     GroupSpec,
     weight_stat,
 )
 from tracestore.store.format.switches import steadily
 from tracestore.store.format.values import unpack
-from tracestore.store.read.burning import without_burn_in
-from tracestore.store.read.cutting import shown_tree
+from tracestore.store.read.cutting import shown_tree, without_burn_in
 from tracestore.store.read.lazy import lazy_view, on_demand
 from tracestore.store.read.moments_group import are_few, moments_group
 from tracestore.store.read.origins import Origin, model_of
-from tracestore.store.read.regrouping import regroup
 from tracestore.store.read.resamples import with_resamples
 from tracestore.store.read.trees import Groups
 from tracestore.store.read.weights import padded, with_coordinate_weights
@@ -83,9 +82,11 @@ def open_groups(
     """A tree's groups, and its attributes."""
     snapshot = read_snapshot(path, chains, loads_moments=loads_moments)
     groups = snapshot.shown(burn)
-    for remark in snapshot.remarks if warns else ():
+    if not warns:
+        return groups, snapshot.attrs
+    for remark in snapshot.remarks:
         _warn(remark)
-    for name, group in groups.items() if warns else ():
+    for name, group in groups.items():
         if reason := group.attrs.get(OUTDATED):
             _warn(
                 f"{locate(path).path}: the group {name!r} is outdated, as {reason}. Compute it "
@@ -162,7 +163,7 @@ def _committed(
     is_loaded = loads_moments or are_few(manifest, records)
     for _ in range(MOST_TRIES):
         snapshot = _draw_groups(source, manifest, records, chosen)
-        regroup(snapshot.groups)
+        _regroup(snapshot.groups)
         posterior = snapshot.groups["posterior"]
         if manifest.unstored:
             posterior.attrs[NOT_STORED] = json.dumps(manifest.unstored)
@@ -175,6 +176,27 @@ def _committed(
         earlier, records = records, catalog.load_records(source, manifest, slots)
         is_loaded = records != earlier  # or they are damaged, and whoever needs them is told
     raise source.too_lively("the moments")
+
+
+def _regroup(groups: Groups) -> None:
+    """Some variables are written with the posterior, and shown in groups of their own."""
+    for warmup in (False, True):
+        source = catalog.group_name("posterior", warmup)
+        posterior = groups.get(source, xr.Dataset())
+        marked = [name for name, each in posterior.variables.items() if SHOWN_AS in each.attrs]
+        for stored in marked:
+            for group, name in json.loads(posterior[stored].attrs.pop(SHOWN_AS)):
+                shown = posterior[stored]
+                numbered = {f"{stored}_dim_{axis}": axis for axis in range(shown.ndim - 2)}
+                dims = {dim: f"{name}_dim_{n}" for dim, n in numbered.items() if dim in shown.dims}
+                target = catalog.group_name(group, warmup)
+                empty = xr.Dataset(attrs={"sample_dims": posterior.attrs["sample_dims"]})
+                groups[target] = groups.get(target, empty).assign({name: shown.rename(dims)})
+        if marked:
+            staying = posterior.drop_vars(marked)
+            used = {dim for each in staying.data_vars.values() for dim in each.dims}
+            unused = {dim for name in marked for dim in posterior[name].dims[2:]} - used
+            groups[source] = staying.drop_dims(unused & {*staying.dims})
 
 
 def _how_to_save(name: str) -> str:

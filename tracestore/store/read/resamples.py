@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import xarray as xr
 
-from tracestore.errors import InvalidInputError
+from tracestore.errors import InvalidInputError, _warn
 from tracestore.store.format.catalog import resample_holder_of
 from tracestore.store.format.provenance import OUTDATED
 from tracestore.store.format.schema import LOG_WEIGHT, MOST_EFFECTIVE, POINT, SAMPLE_DIMS, WEIGHTED
@@ -15,7 +15,9 @@ from tracestore.store.read.lazy import selection_of
 from tracestore.store.read.picking import Picks, is_picked_from, picked, picked_variable
 from tracestore.store.read.trees import Groups
 from tracestore.store.read.weights import (
+    POINTS,
     Weights,
+    is_points,
     is_sampled,
     is_weighted,
     real_draws,
@@ -24,7 +26,6 @@ from tracestore.store.read.weights import (
 
 # The label of a chain that is picked from all, so that no selection of chains passes for one.
 _POOLED = -1
-_POINTS = f"{WEIGHTED}posterior"
 _SHORTEST = 1 / 3  # of the mean length. A shorter chain would cost the others most of their draws.
 _BATCHES = 32
 _MOST_THINNING = 100
@@ -62,6 +63,17 @@ def resample_of(points: xr.Dataset) -> xr.Dataset:
     except InvalidInputError:
         return points.drop_vars(LOG_WEIGHT).isel(draw=slice(0))
     return _resample(points, weights, points["draw"].values, _have_fair_shares(weights))
+
+
+def warn_of_empty_posterior(tree: xr.DataTree) -> None:
+    """Says why, if it is the weights that cannot be used."""
+    if not {"posterior", POINTS} <= {*tree.children}:
+        return
+    if tree["posterior"].sizes.get("draw") == 0 and tree[POINTS].sizes["draw"]:
+        try:
+            Weights.of(tree[POINTS].to_dataset())
+        except InvalidInputError as error:
+            _warn(f"The posterior is empty. {error}")
 
 
 def _resample(
@@ -119,7 +131,7 @@ def with_resamples(groups: Groups) -> Groups:
     found: Groups = {}
     for name, group in groups.items():
         plain_name = name.removeprefix(WEIGHTED)
-        if plain_name not in groups and is_weighted(group) and is_sampled(name, group):
+        if plain_name not in groups and is_points(name, group):
             found[plain_name] = resample_of(group)
     made, shown = [*found], found.get("posterior")
     found |= groups
@@ -153,7 +165,7 @@ def is_resampled(name: str, group: xr.Dataset) -> bool:
 
 
 def has_resample(groups: Groups) -> bool:
-    points = groups.get(_POINTS, xr.Dataset())
+    points = groups.get(POINTS, xr.Dataset())
     return is_weighted(points) and is_resample_of(groups.get("posterior", xr.Dataset()), points)
 
 
@@ -175,7 +187,7 @@ def refitted(groups: Groups) -> Groups:
             labels = group.drop_dims(SAMPLE_DIMS).coords
             found[name] = new.assign_coords(labels).assign_attrs(group.attrs)
         else:
-            found[name] = _picks_left(group, groups[_POINTS])
+            found[name] = _picks_left(group, groups[POINTS])
     return found
 
 
@@ -222,7 +234,7 @@ def without_cut_points(groups: Groups) -> Groups:
     if not has_resample(groups):
         return groups
     picks = groups["posterior"][POINT].values.ravel()
-    chains = [np.sort(own[own >= 0]) for own in values_by_sample(groups[_POINTS], POINT)]
+    chains = [np.sort(own[own >= 0]) for own in values_by_sample(groups[POINTS], POINT)]
     # Thinning alone takes up to a step off a chain's end, and leaves the resample right.
     step = min((np.diff(own).min(initial=_MOST_THINNING) for own in chains), default=1)
     starts = np.sort([own[0] for own in chains if len(own)])

@@ -60,6 +60,10 @@ class Variable(NamedTuple):
     values: int  # committed ones
 
     @property
+    def is_of_posterior(self) -> bool:
+        return catalog.kind_of(self.group) == "posterior" and not self.group.startswith("warmup_")
+
+    @property
     def raw_bytes(self) -> int:
         return self.values * np.dtype(self.spec.dtype).itemsize
 

@@ -26,6 +26,7 @@ from tracestore.store.format.schema import (
 from tracestore.store.read.picking import Picks, picked
 from tracestore.store.read.trees import Groups
 
+POINTS = f"{WEIGHTED}posterior"
 _POINTS_A_CHAIN = 10**9
 _DISPLACED = "log_weight_"  # what a tree calls another variable that has the weights' name
 NESTED = "dead_points"  # the attribute of weights whose draws come in order of their likelihood
@@ -45,7 +46,9 @@ class Weights:
     def of(cls, group: xr.Dataset) -> Self:
         is_real = real_draws(group)
         logs = np.where(is_real, np.asarray(values_by_sample(group, LOG_WEIGHT), float), -np.inf)
-        for chain, draw in np.argwhere(~(logs < np.inf))[:1]:
+        is_unusable = np.isnan(logs) | np.isposinf(logs)
+        if is_unusable.any():
+            chain, draw = np.argwhere(is_unusable)[0]
             raise InvalidInputError(
                 f"{LOG_WEIGHT} is {logs[chain, draw]} at chain {group['chain'].values[chain]}, "
                 f"draw {group['draw'].values[draw]}. Weighted draws need one real number a draw "
@@ -88,6 +91,11 @@ class Weights:
         return Picks(chains[places], draws[places])
 
 
+def posterior_of(groups: Groups) -> xr.Dataset:
+    """The posterior with every point, which is the weighted one if there is one."""
+    return groups.get(POINTS, groups.get("posterior", xr.Dataset()))
+
+
 def is_weighted(data: xr.Dataset | xr.DataArray) -> bool:
     if LOG_WEIGHT not in data.coords:
         return False
@@ -102,6 +110,11 @@ def is_nested(group: xr.Dataset) -> bool:
 def is_sampled(name: str, group: xr.Dataset) -> bool:
     """Whether a group has the posterior's chains and draws as axes."""
     return {*SAMPLE_DIMS} <= {*group.dims} and follows_posterior(name)
+
+
+def is_points(name: str, group: xr.Dataset) -> bool:
+    """Whether a group has weighted draws of the posterior, and so gets a resample."""
+    return is_sampled(name, group) and is_weighted(group)
 
 
 def refuse_weighted(data: xr.Dataset | xr.DataArray) -> None:
@@ -176,7 +189,7 @@ def with_coordinate_weights(groups: Groups, attrs: Mapping[Any, Any]) -> Groups:
                 group = _with_stat(name, group, stats, stat)
         elif stat and weighs_resample and name != plain_name:
             continue  # the new weights are of the resample
-        if not (is_sampled(name, group) and is_weighted(group)):
+        if not is_points(name, group):
             found[name] = group
         elif name != plain_name and POINT in group.coords:
             found.setdefault(name, group)

@@ -143,7 +143,7 @@ class ZarrTrace(Extensible):
         rows = [
             (each.spec.name, each.spec.dtype, shape_text(each.shape), shape_text(each.spec.chunks))
             for each in variables
-            if each.group in ("posterior", "weighted_posterior")
+            if each.is_of_posterior
         ][:50]
         cells = ["<th>variable<th>dtype<th>shape<th>chunk"] * bool(rows)
         cells += ["".join(f"<td>{html.escape(cell)}" for cell in row) for row in rows]
