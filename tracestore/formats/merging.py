@@ -20,13 +20,15 @@ _ERRORS_APART = 5
 def are_nested(everyone: Sequence[Groups]) -> bool:
     """Whether they are nested runs, which must then be whole."""
     found = [is_nested(groups["posterior"]) for groups in everyone]
-    if any(found) and not all(found):
+    if not any(found):
+        return False
+    if not all(found):
         raise InvalidInputError(
             "Only some of these runs are nested sampling's. Resample them first."
         )
-    for number, groups in enumerate(everyone if all(found) else ()):
+    for number, groups in enumerate(everyone):
         check_whole(groups["posterior"], groups["sample_stats"], f"Run {number}")
-    return all(found)
+    return True
 
 
 def check_whole(posterior: xr.Dataset, stats: xr.Dataset, what: str) -> None:
@@ -71,7 +73,8 @@ def mean_evidence(posteriors: Sequence[xr.Dataset]) -> Json:
     if not np.isfinite(logs).all():
         return {}
     is_apart = abs(logs - logs[:, None]) > _ERRORS_APART * np.hypot(errors, errors[:, None])
-    for a, b in np.argwhere(is_apart)[:1]:
+    if is_apart.any():
+        a, b = np.argwhere(is_apart)[0]
         _warn(
             f"Runs {a} and {b} have log evidences of {logs[a]:.2f} and {logs[b]:.2f}, which "
             "their errors do not explain. Their models may differ, or one missed a mode."

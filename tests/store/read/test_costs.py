@@ -56,6 +56,20 @@ def test_a_few_draws_cost_a_few_reads(tree, line):
     xr.testing.assert_identical(found, line(tree.compute()))
 
 
+def test_a_few_draws_of_an_archive_read_no_chunk_twice(tmp_path):
+    w = W.reshape(2, 400, -1)
+    write(tmp_path / "run", {"w": w})
+    archived = ts.open(ts.archive(tmp_path / "run", tmp_path / "run.zip"))
+    assert archived.posterior["w"].data.stored_chunks[0] == 2
+    found = az.extract(archived, num_samples=5, random_seed=0)
+    with bytes_read() as least:
+        archived.posterior["w"].isel(draw=np.unique(found["draw"])).compute()
+    with bytes_read() as seen:
+        found.load()
+    assert 0 < sum(seen) <= sum(least)
+    assert_array_equal(found.T, w[found["chain"], found["draw"]])
+
+
 def test_a_few_predictions_run_the_model_on_a_few_blocks(tree):
     calls = []
 

@@ -276,17 +276,19 @@ def test_opening_a_cut_tree_resamples_what_is_left(run):
 
 
 CUTS = {
-    "early": lambda tree: tree.sel(draw=slice(200, None)),
-    "most": lambda tree: tree.isel(draw=slice(650, None)),
-    "late": lambda tree: tree.sel({"draw": slice(299)}),
+    "early": lambda tree: tree.sel(draw=slice(400, None)),
+    "most": lambda tree: tree.isel(draw=slice(1300, None)),
+    "late": lambda tree: tree.sel({"draw": slice(599)}),
     "thinned": lambda tree: tree.isel(draw=slice(None, None, 3)),
-    "middle": lambda tree: tree.sel(draw=[*range(100), *range(600, 900)]),
-    "twice": lambda tree: tree.isel(chain=[0, 1]).sel(draw=slice(300, None)),
+    "middle": lambda tree: tree.sel(draw=[*range(200), *range(1200, 1800)]),
+    "twice": lambda tree: tree.isel(chain=[0, 1]).sel(draw=slice(600, None)),
     "mapped": lambda tree: tree.map_over_datasets(
         lambda group: group.isel(draw=slice(10, None), missing_dims="ignore")
     ),
     "mapped first": lambda tree: tree.map_over_datasets(xr.Dataset.copy).isel(chain=[0, 1]),
-    "loaded": lambda tree: tree.compute().sel(chain=[2, 0], draw=slice(400, None)),
+    "multiplied": lambda tree: (1 * tree * 1).sel(draw=slice(599)),
+    "filtered": lambda tree: tree.match("*").filter(lambda node: node.has_data).isel(chain=[0, 1]),
+    "loaded": lambda tree: tree.compute().sel(chain=[2, 0], draw=slice(800, None)),
 }
 
 
@@ -294,9 +296,9 @@ CUTS = {
 @pytest.mark.parametrize("offset", [0, 1])
 def test_the_posterior_of_a_cut_tree_has_just_what_is_left(tmp_path, offset, has_results):
     """Early draws have most of the weight, so no label of the resample is that of its point."""
-    steps = np.arange(900)
-    values = [{"x": steps / 100, "step": steps, "own": np.full(900, chain)} for chain in range(3)]
-    run = chains(tmp_path / "run", values, [offset * chain - steps / 400 for chain in range(3)])
+    steps = np.arange(1800)
+    values = [{"x": steps / 200, "step": steps, "own": np.full(1800, chain)} for chain in range(3)]
+    run = chains(tmp_path / "run", values, [offset * chain - steps / 800 for chain in range(3)])
     if has_results:
         ts.save(run, "predictions", doubled(run))
     tree = ts.open(run)
@@ -315,7 +317,18 @@ def test_the_posterior_of_a_cut_tree_has_just_what_is_left(tmp_path, offset, has
             assert_array_equal(cut["predictions/y"], -2 * posterior["z"], name)
             assert_array_equal(posterior["z"], -posterior["x"], name)
     cut.to_netcdf(tmp_path / "cut.nc")
-    assert xr.load_datatree(tmp_path / "cut.nc").posterior["step"].min() >= 400
+    assert xr.load_datatree(tmp_path / "cut.nc").posterior["step"].min() >= 800
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_plain_xarray_leaves_no_heavy_burn_in_in_the_posterior(tmp_path, offset):
+    steps = np.arange(2000)
+    logs = [3.0 * (steps < 100) + offset * chain for chain in range(3)]
+    run = chains(tmp_path / "run", [{"step": steps}] * 3, logs)
+    plain = xr.load_datatree(ts.export(run, tmp_path / "run.nc"))
+    for cut in plain.sel(draw=slice(100, None)), plain.isel(draw=slice(100, None)):
+        assert cut.posterior["step"].min() >= 100
+        assert float(cut.posterior["step"].mean()) == pytest.approx(1050, abs=25)
 
 
 def test_saving_a_cut_tree_leaves_the_results_whole(run):

@@ -143,16 +143,13 @@ class _Table:
         if left_out:
             _warn(f"A table holds numbers by chain and draw, so it lacks {listed(left_out)}.")
 
-    def _index(self, kind: str, dim: Any) -> pd.Index:
-        return self._groups[kind].get_index(dim)
-
     def description(self) -> Description:
         variables: list[Described] = []
         coords: dict[str, pd.Index] = {}
         for (kind, name), x in self._variables.items():
             dims = list(map(str, x.dims[2:]))
             variables.append(Described(kind, name, x.dtype.name, dims, [*x.shape[2:]], x.attrs))
-            coords = {str(dim): self._index(kind, dim) for dim in x.dims[2:]} | coords
+            coords = {str(dim): self._groups[kind].get_index(dim) for dim in x.dims[2:]} | coords
         return Description(variables, coords, self._attrs)
 
     def names(self, index: list[str], for_r: bool = False) -> list[str]:
@@ -167,7 +164,7 @@ class _Table:
                     written = ".log_weight"
                 elif target.name != name or not _fits(variable, target.dtype):
                     written = spelling.literal(written)
-            ticks = [_ticks(self._index(kind, dim), for_r) for dim in variable.dims[2:]]
+            ticks = [_ticks(self._groups[kind].get_index(dim), for_r) for dim in variable.dims[2:]]
             insides = map(("," if for_r else ", ").join, itertools.product(*ticks))
             own = [f"{written}[{inside}]" for inside in insides] if ticks else [written]
             parts = (".real", ".imag") if variable.dtype.kind == "c" else ("",)

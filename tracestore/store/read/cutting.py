@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Self
 
 import numpy as np
@@ -19,8 +19,27 @@ from tracestore.store.read.trees import Groups, TreeWithSlashes, build_tree
 type Indexers = Mapping[Any, Any]
 
 
+def _keeping_type(method: Callable[..., Any]) -> Any:
+    """xarray's gives a plain tree, and a user's function may have cut each group by its labels."""
+
+    @wraps(method)
+    def keeping(self: xr.DataTree, *args: Any, **options: Any) -> Any:
+        result = method(self, *args, **options)
+        if not (isinstance(result, xr.DataTree) and has_resample(_of(result))):
+            return result
+        groups = {f"/{name}": group for name, group in without_cut_points(_of(result)).items()}
+        return type(self).from_dict(result.to_dict() | groups, name=result.name)
+
+    return keeping
+
+
 class WeightedTree(TreeWithSlashes):
     """Chains and draws are selected from the points, and the resample follows."""
+
+    map_over_datasets = _keeping_type(xr.DataTree.map_over_datasets)
+    filter = _keeping_type(xr.DataTree.filter)
+    match = _keeping_type(xr.DataTree.match)
+    _binary_op = _keeping_type(xr.DataTree._binary_op)  # every operator calls it
 
     def sel(
         self,
@@ -42,14 +61,6 @@ class WeightedTree(TreeWithSlashes):
     ) -> Self:
         select = partial(xr.DataTree.isel, drop=drop, missing_dims=missing_dims)
         return self._selected(select, {**(indexers or {}), **by_name}, drop)
-
-    def map_over_datasets(self, *args: Any, **options: Any) -> Any:
-        """xarray's gives a plain tree, and the function may have cut each group by its labels."""
-        result = super().map_over_datasets(*args, **options)
-        if not (isinstance(result, xr.DataTree) and has_resample(_of(result))):
-            return result
-        groups = {f"/{name}": group for name, group in without_cut_points(_of(result)).items()}
-        return type(self).from_dict(result.to_dict() | groups, name=result.name)
 
     def _selected(self, select: Callable[..., Any], indexers: Indexers, drop: bool) -> Self:
         chain = indexers.get("chain", slice(None))

@@ -45,6 +45,11 @@ class Selection:
         return [axis for axis, indices in enumerate(self.index) if not isinstance(indices, int)]
 
     @property
+    def every_axis(self) -> tuple[Indices, ...]:
+        """The index, with no axis dropped."""
+        return tuple(range(i, i + 1) if isinstance(i, int) else i for i in self.index)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(indices) for indices in self.index if not isinstance(indices, int))
 
@@ -110,14 +115,13 @@ class Selection:
 
     def __getitem__(self, key: Any) -> np.ndarray:
         chosen = self.select(key if isinstance(key, tuple) else (key,))
-        index = tuple(range(i, i + 1) if isinstance(i, int) else i for i in chosen.index)
-        return self.array.read(index).reshape(chosen.shape).astype(self.dtype, copy=False)
+        values = self.array.read(chosen.every_axis)
+        return values.reshape(chosen.shape).astype(self.dtype, copy=False)
 
     def read_into(self, out: np.ndarray) -> None:
         dropped = [axis for axis, each in enumerate(self.index) if isinstance(each, int)]
-        index = tuple(range(i, i + 1) if isinstance(i, int) else i for i in self.index)
         target = np.expand_dims(out, tuple(dropped))
-        if (found := self.array.read(index, target)) is not target:
+        if (found := self.array.read(self.every_axis, target)) is not target:
             target[...] = found
 
 
@@ -146,6 +150,11 @@ class StoredView(LazyArray):
     def stored_chunks(self) -> tuple[int, ...]:
         """The stored chunk shape. Blocks with edges on its multiples read each byte once."""
         return self._selection.stored_chunks
+
+    @property
+    def chains_a_chunk(self) -> int:
+        spec = self._selection.array.spec
+        return spec.chunks[0] if spec.dims[:2] == SAMPLE_DIMS else 1
 
     @property
     def selection(self) -> Selection | None:
@@ -194,10 +203,9 @@ def selection_of(variable: xr.Variable) -> Selection | None:
 def is_constant(variable: xr.Variable) -> bool:
     """Whether it is a frozen variable, or a part of one, with the same values in all its draws."""
     selection = selection_of(variable)
-    if selection is None:
+    if selection is None or selection.array.spec.dims[:2] != SAMPLE_DIMS:
         return False
-    samples = (range(i, i + 1) if isinstance(i, int) else i for i in selection.index[:2])
-    return selection.array.spec.dims[:2] == SAMPLE_DIMS and bool(selection.array.same_in(*samples))
+    return bool(selection.array.same_in(*selection.every_axis[:2]))
 
 
 def as_stored(variable: xr.Variable) -> xr.Variable:

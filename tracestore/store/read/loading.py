@@ -83,6 +83,12 @@ class LazyArray(da.Array, metaclass=_ComparesEqualToDaskArray):
             return array
         return cls(array.dask, array.name, array.chunks, meta=array._meta)
 
+    @property
+    def chains_a_chunk(self) -> int:
+        """How many chains are read along with one. An archive's chunks have several."""
+        sources = self._recipe.sources if self._recipe else []
+        return max((getattr(each, "chains_a_chunk", 1) for each in sources), default=1)
+
     def compute(self, **options: object) -> Any:
         return super().compute(**{"scheduler": scheduling.active(), **options})
 

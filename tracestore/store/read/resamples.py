@@ -28,6 +28,7 @@ from tracestore.store.read.weights import (
 _POOLED = -1
 _SHORTEST = 1 / 3  # of the mean length. A shorter chain would cost the others most of their draws.
 _BATCHES = 32
+_LEAST_BURN_IN = 20  # draws, so that one heavy first draw does not shorten a resample
 _MOST_THINNING = 100
 _MOST_COMPARED = 16 * 2**20  # bytes of a variable
 
@@ -83,6 +84,8 @@ def _resample(
     generator, lengths = np.random.default_rng(0), weights.lengths[weights.lengths > 0]
     if by_chain:
         count = int(np.clip(weights.kish / len(lengths) + 1e-6, 1, min(*lengths, len(labels))))
+        if not weights.is_nested:
+            count = _in_step(count, min(_most_picks(own, len(own)) for own in weights.by_chain))
         places = [
             start + systematic(own, count, generator, is_nested=weights.is_nested)
             for start, own in zip(np.cumsum(lengths) - lengths, weights.by_chain, strict=True)
@@ -90,13 +93,32 @@ def _resample(
         picks = weights.picks(np.stack(places))
         chains = group["chain"].values[weights.lengths > 0]
     else:
-        count = int(np.clip(weights.kish + 1e-6, 1, len(labels)))
-        pool = systematic(weights.values, count, generator, is_nested=False)
         # Early draws of all chains come first, so that a cut takes from each.
         progress = np.concatenate([np.arange(length) / length for length in lengths])
+        count = int(np.clip(weights.kish + 1e-6, 1, len(labels)))
+        if not weights.is_nested:
+            in_order = weights.values[np.argsort(progress, kind="stable")]
+            count = _in_step(count, _most_picks(in_order, len(labels)))
+        pool = systematic(weights.values, count, generator, is_nested=False)
         picks = weights.picks(pool[None, np.argsort(progress[pool], kind="stable")])
         chains = np.array([_POOLED])
     return resample_at(group, picks, chains, labels[:count], weights.kish)
+
+
+def _most_picks(weights: np.ndarray, length: int) -> float:
+    """With more, the early ones of `length` draws would be picked more often than they number.
+
+    Plain xarray cuts as many draws from the resample as from the points, and would leave those.
+    """
+    draws = np.arange(1, len(weights) + 1) * length / len(weights)
+    shares_a_draw = np.cumsum(weights) / weights.sum() / draws
+    is_long_enough = draws >= max(_LEAST_BURN_IN, length / 20)
+    return 1 / shares_a_draw.max(initial=1 / length, where=is_long_enough)
+
+
+def _in_step(count: int, most: float) -> int:
+    """Weights that lean to the early draws only by chance cost none."""
+    return count if most > 0.95 * count else int(most)
 
 
 def _have_fair_shares(weights: Weights) -> bool:

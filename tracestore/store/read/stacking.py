@@ -72,11 +72,13 @@ def points(array: da.Array, outer: int, inner: int, rows: Any, columns: Any) -> 
         return da.transpose(part, order).reshape(-1, *(array.shape[axis] for axis in order[2:]))
 
     pieces, places, done = [], np.empty(len(rows), int), 0
-    distinct = np.unique(rows)
-    for some_rows in np.array_split(distinct, min(len(distinct), _MOST_PIECES)):
-        is_here = np.isin(rows, some_rows)
+    chunks = rows // getattr(array, "chains_a_chunk", 1)  # so that none is read twice
+    distinct = np.unique(chunks)
+    for some_chunks in np.array_split(distinct, min(len(distinct), _MOST_PIECES)):
+        is_here = np.isin(chunks, some_chunks)
+        some_rows, down = np.unique(rows[is_here], return_inverse=True)
         some_columns, across = np.unique(columns[is_here], return_inverse=True)
-        places[is_here] = done + some_rows.searchsorted(rows[is_here]) * len(some_columns) + across
+        places[is_here] = done + down * len(some_columns) + across
         pieces.append(read(some_rows, some_columns))
         done += len(some_rows) * len(some_columns)
     whole = da.concatenate(pieces)
