@@ -42,6 +42,12 @@ def test_a_sound_file_in_the_wrong_place_is_damage(run, tmp_path):
     ] * 2
 
 
+def test_a_lost_checkpoint_is_reported_as_missing(run):
+    (file,) = (run / "_tracestore/checkpoints/0").iterdir()
+    file.unlink()
+    assert [each.reason for each in ts.verify(run).damage] == ["the file is missing"]
+
+
 def test_a_lost_record_is_rebuilt_from_the_files(run):
     for file in run.glob("_tracestore/chains/1.*"):
         file.unlink()

@@ -265,7 +265,7 @@ class LocalFolder(Folder):
         """
         for held in list(self._claims.values()):
             try:
-                is_same = all(map(os.path.samestat, map(os.stat, held), held.values()))
+                is_same = all(os.path.samestat(os.stat(name), was) for name, was in held.items())
             except (FileNotFoundError, NotADirectoryError):
                 is_same = False
             if not is_same:

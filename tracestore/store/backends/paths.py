@@ -45,8 +45,9 @@ def _remote(text: str, storage_options: Options) -> Remote:
         raise InvalidInputError(
             f"{url.scheme}:// storage is not supported. Use a folder, s3://, gs:// or az://."
         )
-    has_user = "@" in text and not (url.scheme.startswith("abfs") and ":" not in url.netloc)
-    if (has_user and ("@" in url.netloc or ":" in url.netloc)) or url.query or url.fragment:
+    has_password = "@" in text and ":" in url.netloc  # one with a slash ends the host early
+    has_user = "@" in url.netloc and not url.scheme.startswith("abfs")  # there it is a container
+    if has_password or has_user or url.query or url.fragment:
         raise InvalidInputError(
             f"This {url.scheme}:// URL holds credentials or a query, which would show in messages. "
             "Pass them in storage_options or the environment."

@@ -1,8 +1,6 @@
 """Reading parts of a file in few requests."""
 
-import io
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +10,7 @@ import numpy as np
 
 
 class Ranges(ABC):
-    """Parts of one version of a file. Parts that are neighbours come in one request."""
+    """Parts of one version of a file, for one thread. Neighbours come in one request."""
 
     largest_request = 2**20
     largest_gap = 0  # bytes that are cheaper to fetch and drop than to ask around
@@ -52,41 +50,16 @@ class Ranges(ABC):
 
 class DiskRanges(Ranges):
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._seeking = file, threading.Lock()
+        self._file = file
 
     def size(self) -> int:
-        with self._seeking:
-            return self._file.seek(0, 2)
+        return self._file.seek(0, os.SEEK_END)
 
     def fetch(self, start: int, end: int) -> bytes:
         if hasattr(os, "pread"):  # one call, not two: each has to win the GIL back
             data = os.pread(self._file.fileno(), end - start, start)
         else:
-            with self._seeking:
-                self._file.seek(start)
-                data = self._file.read(end - start)
+            self._file.seek(start)
+            data = self._file.read(end - start)
         is_short = 0 < len(data) < end - start  # Linux gives at most 2 GB a call
         return data + self.fetch(start + len(data), end) if is_short else data
-
-
-class AsFile(io.RawIOBase):
-    """For libraries that seek and read. The position is this object's alone."""
-
-    def __init__(self, ranges: Ranges) -> None:
-        self._ranges = ranges
-        self._size, self._position = ranges.size(), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        start = self._position
-        self._position = max(start, self._size if size < 0 else min(self._size, start + size))
-        return self._ranges.fetch(start, self._position) if self._position > start else b""

@@ -98,8 +98,10 @@ def _clear_abandoned(place: Remote) -> None:
     parent = place.rpartition("/")[0]
     with suppress(TraceError):  # the keys may allow nothing outside `place`
         for name in folder_at(location(parent, place.options)).names(""):
-            other = location(f"{parent}/{name}", place.options) if name.endswith(PARTIAL) else None
-            if other and not folder_at(other).live_claims():
+            if not name.endswith(PARTIAL):
+                continue
+            other = location(f"{parent}/{name}", place.options)
+            if not folder_at(other).live_claims():
                 with suppress(TraceError), _bucket_scratch(other, wait=False):
                     pass
 
@@ -110,10 +112,5 @@ def abandoned_beside(place: Location) -> list[Path]:
     return sorted(folder for folder in found if not locks.is_held(folder / _LOCK))
 
 
-def local_part(place: Location, key: str) -> Path:
-    """A folder of a local run. For one in a bucket, the temporary folder stands in."""
-    return Path(tempfile.gettempdir()) if isinstance(place, Remote) else place / key
-
-
 def _parent(place: Location) -> Path:
-    return local_part(place, "") if isinstance(place, Remote) else place.parent
+    return Path(tempfile.gettempdir()) if isinstance(place, Remote) else place.parent

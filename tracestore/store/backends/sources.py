@@ -20,7 +20,7 @@ SCRATCH = f"{PRIVATE}/tmp"
 RUN = "run"  # the claim on what all writers share
 
 MOST_TRIES = 100
-_PIECE_BYTES = 2**22
+PIECE_BYTES = 2**22  # of a file that is not held whole
 
 
 class CorruptError(Exception):
@@ -112,8 +112,8 @@ class Source(ABC):
         def read() -> Iterator[bytes]:
             with self.open(key) as file:
                 size = file.size()
-                for start in range(0, size, _PIECE_BYTES):
-                    yield file.fetch(start, min(size, start + _PIECE_BYTES))
+                for start in range(0, size, PIECE_BYTES):
+                    yield file.fetch(start, min(size, start + PIECE_BYTES))
 
         return Pieces(lambda: self.using(key, lambda file: file.size()), read)
 
@@ -140,7 +140,7 @@ class Folder(Source):
 
     def within(self, folder: str) -> Self:
         """One of its folders, under the same claims."""
-        inner = copy.copy(self)
+        inner = copy.copy(self)  # which goes by `__reduce__`, and so has no claims yet
         vars(inner).update(vars(self), prefix=f"{self.prefix}{folder}/")
         return inner
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from tracestore.errors import DamagedRunError
-from tracestore.store.backends.ranges import AsFile, Ranges
+from tracestore.store.backends.ranges import Ranges
 from tracestore.store.backends.sources import PRIVATE, CorruptError, Source
 from tracestore.store.backends.spellings import Spellings
 
@@ -77,7 +77,7 @@ class ZipSource(Source):
 
 def _directory(file: Ranges) -> dict[str, zipfile.ZipInfo]:
     try:
-        return zipfile.ZipFile(AsFile(file)).NameToInfo
+        return zipfile.ZipFile(_AsFile(file)).NameToInfo
     except zipfile.BadZipFile as error:
         if isinstance(error.__context__, OSError):  # `zipfile` takes a failed read for a bad file
             raise error.__context__ from None
@@ -101,6 +101,23 @@ def _start_of(member: zipfile.ZipInfo, file: Ranges) -> int:
     if mark != b"PK\x03\x04":
         raise CorruptError("the zip has no such member at its place")
     return offset + _HEADER.size + sum(lengths)
+
+
+class _AsFile(io.RawIOBase):
+    """As much of a file as `zipfile` needs to read a directory."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self._ranges = ranges
+        self._size, self._position = ranges.size(), 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        self._position = max(start, self._size if size < 0 else min(self._size, start + size))
+        return self._ranges.fetch(start, self._position) if self._position > start else b""
 
 
 class _Window(Ranges):

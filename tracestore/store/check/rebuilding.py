@@ -26,7 +26,8 @@ type Reaches = dict[int, list[int]]  # by tag: how far its files go, in kept dra
 def rebuilt_record(source: Source, manifest: Manifest, slot: int) -> Record:
     """It has the draws that every posterior variable holds whole, and no checkpoint."""
     found = [name.rpartition("@")[2].split("-") for name in own_names(source, f"{TAILS}/{slot}")]
-    spans = sorted({range(int(start), int(stop)) for start, stop in found}, key=len, reverse=True)
+    spans = list({range(int(start), int(stop)) for start, stop in found})
+    spans.sort(key=lambda span: (span.start, -span.stop))  # from each start, the longest first
     lengths: tuple[list[int], list[int]] = ([], [])
     tails: dict[tuple[bool, int], tuple[int, ...]] = {}
     tags: Reaches = {}
@@ -84,10 +85,9 @@ def _edges(array: StoredArray, slot: int, spans: list[range], tags: Reaches) -> 
     edges, rows = [0], array.spec.shards[1]
     while edges[0] % rows == 0 and (more := held(array, edges[0])):
         edges[0] += more
-    while more := next(
-        (len(s) for s in spans if s.start == edges[-1] and held(array.tail(s), s.start)), 0
-    ):
-        edges.append(edges[-1] + more)
+    for span in spans:
+        if span.start == edges[-1] and held(array.tail(span), span.start):
+            edges.append(span.stop)
     return tuple(edges)
 
 

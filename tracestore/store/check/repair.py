@@ -130,11 +130,11 @@ class _Plan:
         if lost:
             groups = new.groups | {"posterior": new.groups["posterior"].without(lost)}
             new = replace(new, groups=groups, identity=new.identity | {DROPPED: lost})
-        if new == old and {*copies(catalog.MANIFEST)} & {each.file for each in damage}:
-            self.sentences.append("Restore the run's manifest from its copy.")
-            self.builds.append(new.save)
-        elif new != old:
+        if new != old:
             self.removed += copies(catalog.MANIFEST)
+            self.builds.append(new.save)
+        elif any(each.file in copies(catalog.MANIFEST) for each in damage):
+            self.sentences.append("Restore the run's manifest from its copy.")
             self.builds.append(new.save)
         by_slot: dict[int, list[Damage]] = {}
         for each in damage:
@@ -158,17 +158,15 @@ class _Plan:
     def _lost_constants(self, manifest: Manifest, damage: list[Damage]) -> list[str]:
         """A cut for frozen values of the first draw would leave none of the other variables."""
         group = manifest.groups["posterior"]
-        from_start = [
-            x for x in damage if x.file.startswith(CONSTANTS) and x.draws and 0 in x.draws
-        ]
-        keys = {spec.key for spec in group.draws for x in from_start if x.variable == spec.name}
+        in_constants = [each for each in damage if each.file.startswith(CONSTANTS)]
+        from_start = {each.variable for each in in_constants if each.draws and 0 in each.draws}
+        keys = {spec.key for spec in group.draws if spec.name in from_start}
         lost = [spec.name for spec in group.variables if spec.key in keys]
         if lost:
             self.sentences.append(f"Drop the frozen {listed(lost)}, which partial=True can supply.")
-            specs = [spec for spec in group.draws if spec.key in keys]
             for name in (manifest.folder_of("posterior"), manifest.folder_of("posterior", True)):
-                for spec in specs:
-                    self.removed += inventory.group_files(self._source, name, group, spec.key)
+                for key in sorted(keys):
+                    self.removed += inventory.group_files(self._source, name, group, key)
         return lost
 
     def _with_labels(self, manifest: Manifest, damage: list[Damage]) -> Manifest:
@@ -240,7 +238,7 @@ class _Plan:
             record = replace(record, history=(*old.history, Stint.after(record.counts)))
         drops += [f"the moments of {each.draws} draws" for each in sorted(lost)]
         record = replace(record, moments=sound)
-        is_ahead = any(map(int.__gt__, old.checkpoint_counts, cuts))
+        is_ahead = any(n > cut for n, cut in zip(old.checkpoint_counts, cuts, strict=True))
         is_ahead |= any(each.draws == old.checkpoint_counts.draws for each in lost)
         needed = checkpoint_keys(old) | {f"{CONSTANTS}/{name}" for name in old.constants}
         if is_ahead or any(each.file in needed for each in damage):
@@ -299,9 +297,8 @@ class _Plan:
 
 def _weights_of(manifest: Manifest, records: Records) -> set[tuple[str, str]]:
     """The folder and the name of each stat without which a draw cannot be used."""
-    names = (
-        [spec.name for spec in manifest.groups[_STATS].draws] if _STATS in manifest.groups else []
-    )
+    stats = manifest.groups.get(_STATS)
+    names = [spec.name for spec in stats.draws] if stats else []
     weight = weight_stat(run_attrs(manifest, catalog.added_attrs(records)), names)
     if weight is None:
         return set()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -180,26 +180,27 @@ def _checks(stored: Source, rebuilt: Records) -> Iterator[_Check]:
         yield from _record_checks(source, manifest, records, damaged)
         for record in (records | rebuilt).values():
             yield from _chain_checks(source, manifest, record)
-        yield from _label_checks(source, manifest, published)
+        for name, _, group in manifest.phases():
+            labels = [sample_coordinate(dim, _length(published, name, dim)) for dim in SAMPLE_DIMS]
+            labelled = replace(group, arrays=(*group.arrays, *labels))
+            yield from _group_checks(source, name, labelled, is_published=name in published)
         counts = catalog.counts_by_chain(manifest, records)
         for slot in damaged:
             counts[manifest.chains_of(slot)] = np.iinfo(counts.dtype).max
         if not _root_agrees(manifest, counts, attrs, published):
             fault = _MISMATCH
         agrees = lengths and (lengths.counts <= counts[manifest.slots]).all()
-        is_required = (
-            is_published and documents.version_of(documents.read_text(source, ROOT) or b"") > 1
-        )
+        version = documents.version_of(documents.read_text(source, ROOT) or b"")
         if is_settled:
+            is_required = is_published and version > 1
             yield _text(source, Damage(LENGTHS, ""), is_required, None if agrees else _MISMATCH)
     yield _text(source, Damage(ROOT, ""), is_settled and (has_begun or bool(saved)), fault)
     listed = {name for name in published if "/" not in name} - {*catalog.DRAW_FOLDERS}
     for name in sorted({*saved, *listed}):
         for key in copies(f"{catalog.SAVED}/{name}"):
             yield _text(source, Damage(key, "", name), required=True)
-        if group := catalog.sound_saved(source, name):  # any damage is reported just above
-            yield from _fixed_checks(source, name, group)
-            yield from _node_checks(source, name, group, required=is_settled)
+        if found := catalog.sound_saved(source, name):  # any damage is reported just above
+            yield from _group_checks(source, name, found, is_published=is_settled)
 
 
 def _root_agrees(manifest: Manifest, counts: np.ndarray, attrs: Json, published: Json) -> bool:
@@ -225,16 +226,6 @@ def _record_checks(
             yield _text(source, Damage(key, "", chains=manifest.chains_of(slot)), required, fault)
 
 
-def _label_checks(source: Source, manifest: Manifest, published: Json) -> Iterator[_Check]:
-    for name, _, group in manifest.phases():
-        yield from _fixed_checks(source, name, group)
-        yield from _node_checks(source, name, group, required=name in published)
-        for dim in SAMPLE_DIMS:
-            spec = sample_coordinate(dim, _length(published, name, dim))
-            yield from _fixed_checks(source, name, GroupSpec(group.uid, (spec,), {}))
-            yield _text(source, Damage(f"{name}/{dim}/{ROOT}", "", name), name in published)
-
-
 def _chain_checks(source: Source, manifest: Manifest, record: Record) -> Iterator[_Check]:
     chains = manifest.chains_of(record.slot)
     for process in record.processes:
@@ -242,50 +233,42 @@ def _chain_checks(source: Source, manifest: Manifest, record: Record) -> Iterato
         yield _Check(subject, partial(_check_checkpoint, source, record, process))
     yield from _constant_checks(source, manifest, record)
     for array, position in moment_files(source, manifest, record):
-        subject = Damage(array.key(position), "", "posterior", array.spec.name, chains)
-        yield _Check(subject, partial(_check_shard, array, position, 0))
+        yield _shard(array, position, "posterior", array.spec.name, chains)
     for array in draw_arrays(source, manifest, {record.slot: record}):
         for file, draws in array.files(record):
             for position in array.positions(record.slot, draws.start):
-                subject = Damage(file.key(position), "", file.group, file.spec.name, chains, draws)
-                yield _Check(subject, partial(_check_shard, file, position, draws.stop))
+                yield _shard(file, position, file.group, file.spec.name, chains, draws)
 
 
 def _constant_checks(source: Source, manifest: Manifest, record: Record) -> Iterator[_Check]:
-    def check(name: str, subject: Damage) -> _Check:
-        file = ConstantFile.named(source, name)
-        corner = (0,) * len(file.spec.shape)
-        return _Check(subject._replace(file=file.key()), partial(_check_shard, file, corner, 0))
-
     chains, unchecked = manifest.chains_of(record.slot), set(record.constants)
     for array in repeated_arrays(source, manifest, {record.slot: record}):
         draws = range(record.counts[array.is_warmup])
         with suppress(DamagedRunError):  # the numbers have a check of their own
             for name, first in array.files_of(chains, draws):
-                yield check(
-                    name, Damage("", "", array.group, array.spec.name, chains, draws[first:])
-                )
+                file = ConstantFile.named(source, name)
+                yield _shard(file, (), array.group, array.spec.name, chains, draws[first:])
                 unchecked.discard(name)
     for name in sorted(unchecked):
-        yield check(name, Damage("", "", chains=chains))
+        yield _shard(ConstantFile.named(source, name), (), chains=chains)
 
 
-def _fixed_checks(source: Source, name: str, group: GroupSpec) -> Iterator[_Check]:
+def _group_checks(
+    source: Source, name: str, group: GroupSpec, is_published: bool
+) -> Iterator[_Check]:
+    """Its arrays that are not draws, and all that plain readers are given."""
     for spec in group.fixed:
         array = StoredArray(source, name, group.uid, spec)
         for position in np.ndindex(spec.shard_grid):
-            subject = Damage(array.key(position), "", name, spec.name)
             if spec.dims[:2] == SAMPLE_DIMS:
                 chains, draws = array.indices(position, spec.shape)[:2]
-                subject = subject._replace(chains=chains, draws=draws)
-            yield _Check(subject, partial(_check_shard, array, position, 0))
-
-
-def _node_checks(source: Source, name: str, group: GroupSpec, required: bool) -> Iterator[_Check]:
+                yield _shard(array, position, name, spec.name, chains, draws)
+            else:
+                yield _shard(array, position, name, spec.name)
     for node in (name, *(f"{name}/{spec.key}" for spec in (*group.plain_draws, *group.fixed))):
-        yield _text(source, Damage(f"{node}/{ROOT}", "", name), required)
+        yield _text(source, Damage(f"{node}/{ROOT}", "", name), is_published)
     for node in (f"{name}/{spec.key}" for spec in group.fixed if needs_copy(spec)):
-        is_named = required and has_copy(source, node)
+        is_named = is_published and has_copy(source, node)
         yield _text(source, Damage(f"{node}/{LABEL_COPY}", "", name), is_named)
 
 
@@ -305,14 +288,23 @@ def _text(source: Source, subject: Damage, required: bool, fault: str | None = N
     return _Check(subject, run)
 
 
-def _check_shard(array: StoredArray, position: Position, draws: int) -> int:
+def _shard(
+    array: StoredArray,
+    position: Position,
+    group: str | None = None,
+    variable: str | None = None,
+    chains: range | None = None,
+    draws: range | None = None,
+) -> _Check:
     def check(reader: ShardReader) -> int:
-        if draws and array.checked_draws(reader.stamp, position, draws).stop < draws:
+        needed = draws.stop if draws and array.spec.role == "draws" else 0
+        if needed and array.checked_draws(reader.stamp, position, needed).stop < needed:
             raise CorruptError("the file holds fewer draws than were committed")
         reader.check()
         return reader.size
 
-    return array.with_shard(position, check)
+    subject = Damage(array.key(position), "", group, variable, chains, draws)
+    return _Check(subject, partial(array.with_shard, position, check))
 
 
 def _check_checkpoint(source: Source, record: Record, process: int) -> int:

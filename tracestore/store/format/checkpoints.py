@@ -12,13 +12,11 @@ import numpy as np
 from tracestore._utils.aliases import PyTree
 from tracestore.errors import DamagedRunError
 from tracestore.store.backends import CorruptError, Folder, Pieces, Source
-from tracestore.store.backends.sources import ReplacedError
+from tracestore.store.backends.sources import PIECE_BYTES, ReplacedError
 from tracestore.store.format.codecs import SOUND, without_checksum
 from tracestore.store.format.constants import ConstantFile
 from tracestore.store.format.records import CHECKPOINTS, Record
 from tracestore.store.format.state_values import StatePacker, StateUnpacker
-
-_PIECE_BYTES = 2**22
 
 
 def checkpoint_key(record: Record, process: int = 0) -> str:
@@ -74,8 +72,8 @@ class Checkpoint:
 
     def _pieces(self) -> Iterator[bytes]:
         for raw in map(_raw, self._arrays):
-            for start in range(0, len(raw), _PIECE_BYTES):
-                yield raw[start : start + _PIECE_BYTES].tobytes()
+            for start in range(0, len(raw), PIECE_BYTES):
+                yield raw[start : start + PIECE_BYTES].tobytes()
 
 
 def _raw(array: np.ndarray) -> np.ndarray:
@@ -99,7 +97,7 @@ def read_checkpoint(source: Source, record: Record, process: int = 0) -> bytes:
     with _naming_damage(source, record):
         stored = source.read(checkpoint_key(record, process))
         if stored is None:
-            raise FileNotFoundError
+            raise CorruptError("the file is missing")
         without_checksum(stored, "the file")
         if record.checkpoint_sum is None:  # format 1
             header, _ = _header(stored)

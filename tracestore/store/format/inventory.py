@@ -89,7 +89,8 @@ def chain_files(source: Source, manifest: catalog.Manifest, slots: Collection[in
     for name, _, group in manifest.phases():
         for key in group_files(source, name, group):
             shard = re.search(r"/c\.(\d+)(\.\d+)+$", key)
-            files += [key] if key.endswith(_DERIVED) or (shard and shard[1] in rows) else []
+            if key.endswith(_DERIVED) or (shard and shard[1] in rows):
+                files.append(key)
     return files
 
 

@@ -27,11 +27,15 @@ def moment_arrays(
     """Each such variable of one writer's chains, with the axes (chain, row, ...)."""
     chains = len(manifest.chains_of(slot))
     rows = TOTALS + len(batch_sizes(edition.draws, manifest.chains))
-    arrays = []
+    stem, arrays = f"{MOMENTS}/{slot}/{edition.draws}-{edition.uid}", []
     for spec in manifest.groups["posterior"].moments:
-        axes = {n: (chains, rows, *getattr(spec, n)[2:]) for n in ("shape", "chunks", "shards")}
-        stored = replace(spec, dtype="float64", **axes)  # type: ignore[arg-type]
-        stem = f"{MOMENTS}/{slot}/{edition.draws}-{edition.uid}"
+        stored = replace(
+            spec,
+            dtype="float64",
+            shape=(chains, rows, *spec.shape[2:]),
+            chunks=(chains, rows, *spec.chunks[2:]),
+            shards=(chains, rows, *spec.shards[2:]),
+        )
         arrays.append(StoredArray(source, stem, edition.uid, stored))
     return arrays
 

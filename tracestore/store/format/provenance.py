@@ -73,9 +73,10 @@ def _assumed(name: str, group: GroupSpec, records: Records) -> Basis | None:
     tags, lengths = [], []
     for slot, record in records.items():
         old = [stint for stint in record.history if stint.tag < FIRST_RANDOM_TAG]
-        later = record.history[len(old) :]
-        tags += [(slot, old[-1].tag)] if old else []
-        lengths += [later[0].draws if later else record.counts.draws] if old else []
+        if old:
+            later = record.history[len(old) :]
+            tags.append((slot, old[-1].tag))
+            lengths.append(later[0].draws if later else record.counts.draws)
     if not (sizes and lengths and follows_posterior(name)):
         return None
     return Basis(tags=tags, draws=min(lengths), chains=None, reach=sizes[0])

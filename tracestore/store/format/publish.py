@@ -58,7 +58,9 @@ def read_lengths(source: Source, manifest: Manifest) -> Lengths | None:
     text = read_text(source, LENGTHS) or b""
     if not is_sealed(text) or (body := json.loads(text))["uid"] != manifest.uid:
         return None
-    counts = [each for times, *pair in body["counts"] for each in [Counts(*pair)] * times]
+    counts = []
+    for times, draws, warmup in body["counts"]:
+        counts += [Counts(draws, warmup)] * times
     return Lengths(counts, body["attrs"])
 
 
@@ -98,7 +100,10 @@ def publish(
     folders = {key.rpartition("/")[0] for key in switched}
     documents = [key for key in switched if key.startswith(f"{catalog.SAVED}/")]
     changed = {key.rpartition("/")[2].removesuffix(".json") for key in documents}
-    groups = [*_published_groups(folder, manifest, lengths)]
+    groups = [*_groups_of_draws(manifest, lengths)] if manifest else []
+    for name in catalog.saved_names(folder):
+        if saved := catalog.sound_saved(folder, name):  # one lost group must not stop a sampler
+            groups.append((name, saved, True))
     added = [each for name, each, _ in groups if name == catalog.holder_of("sample_stats")]
     has_saved_weights = added and weight_stat(attrs, [spec.name for spec in added[0].variables])
     for name, group, visible in groups:
@@ -108,9 +113,8 @@ def publish(
         is_new = not folder.exists(f"{name}/{ROOT}")
         if is_new and not visible:
             continue
-        nodes = _group_nodes(
-            name, group, attrs if name.removeprefix(WEIGHTED) == "posterior" else {}
-        )
+        is_posterior = name.removeprefix(WEIGHTED) == "posterior"
+        nodes = _group_nodes(name, group, attrs if is_posterior else {})
         if name in catalog.DRAW_FOLDERS:
             _extend_sample_coordinates(folder, name, group)
         is_whole = is_new or (every_node and name in catalog.DRAW_FOLDERS)
@@ -121,12 +125,7 @@ def publish(
                 for spec in group.arrays
                 if is_whole or canonical(f"{name}/{spec.key}") in folders or 0 in spec.shape
             ]
-            arrays = {f"{name}/{spec.key}": nodes[f"{name}/{spec.key}"] for spec in specs}
-            for path in _copy_labels(folder, name, replace(group, arrays=tuple(specs)), is_new):
-                arrays[path] = nodes[path] | {"attributes": nodes[path]["attributes"] | MENTION}
-            _put_nodes(folder, arrays, is_new)
-            folder.sync()  # the group's own file says that the rest are there
-            _put_nodes(folder, {name: nodes[name]})
+            _put_group(folder, name, replace(group, arrays=tuple(specs)), nodes, is_new)
         if visible:
             consolidated |= nodes
     _put_root(folder, attrs, consolidated)
@@ -168,20 +167,15 @@ def run_attrs(manifest: Manifest | None, added: Json) -> Json:
     return {"created_at": manifest.created_at, **unpack(manifest.attrs), **unpack(added)}
 
 
-def _published_groups(
-    source: Source, manifest: Manifest | None, lengths: Lengths
-) -> Iterator[tuple[str, GroupSpec, bool]]:
-    for name, warmup, group in manifest.phases() if manifest else ():
-        assert manifest is not None
+def _groups_of_draws(manifest: Manifest, lengths: Lengths) -> Iterator[tuple[str, GroupSpec, bool]]:
+    """Each one's folder, its arrays as plain readers get them, and whether the root lists it."""
+    for name, warmup, group in manifest.phases():
         # Zarr shapes start at zero, so a chain without draws hides those after it.
         counts = list(itertools.takewhile(bool, (each[warmup] for each in lengths.counts)))
         shape = min(manifest.chains, len(counts) * manifest.writer_chains), min(counts, default=0)
         arrays = [replace(spec, shape=shape + spec.shape[2:]) for spec in group.plain_draws]
         arrays += [*map(sample_coordinate, SAMPLE_DIMS, shape), *group.fixed]
         yield name, replace(group, arrays=tuple(arrays)), bool(counts and group.draws) or not warmup
-    for name in catalog.saved_names(source):
-        if saved := catalog.sound_saved(source, name):  # one lost group must not stop a sampler
-            yield name, saved, True
 
 
 def _extend_sample_coordinates(folder: Folder, name: str, group: GroupSpec) -> None:
@@ -194,18 +188,22 @@ def _extend_sample_coordinates(folder: Folder, name: str, group: GroupSpec) -> N
                     array.write_shard(position, np.arange(span.start, span.stop))
 
 
-def _copy_labels(folder: Folder, name: str, group: GroupSpec, is_new: bool) -> list[str]:
-    """Write the copies that are missing, and give the paths of the arrays that have one."""
-    paths = {f"{name}/{spec.key}": spec for spec in group.fixed if needs_copy(spec)}
-    there = [] if is_new else [path for path in paths if has_copy(folder, path)]
-    written = [
-        path
-        for path, spec in paths.items()
-        if path not in there and put_copy(folder, StoredArray(folder, name, group.uid, spec))
-    ]
-    if written:
+def _put_group(folder: Folder, name: str, group: GroupSpec, nodes: Json, is_new: bool) -> None:
+    """Missing copies of labels, then the nodes that name them, then the group's own node."""
+    arrays = {f"{name}/{spec.key}": nodes[f"{name}/{spec.key}"] for spec in group.arrays}
+    has_written = False
+    for spec in filter(needs_copy, group.fixed):
+        path = f"{name}/{spec.key}"
+        if is_new or not has_copy(folder, path):
+            if not put_copy(folder, StoredArray(folder, name, group.uid, spec)):
+                continue
+            has_written = True
+        arrays[path] = nodes[path] | {"attributes": nodes[path]["attributes"] | MENTION}
+    if has_written:
         folder.sync()
-    return there + written
+    _put_nodes(folder, arrays, is_new)
+    folder.sync()  # the group's own file says that the rest are there
+    _put_nodes(folder, {name: nodes[name]})
 
 
 def _put_nodes(folder: Folder, nodes: dict[str, Json], is_new: bool = False) -> None:

@@ -151,14 +151,13 @@ class GroupSpec:
     def without(self, names: Collection[str | None]) -> Self:
         """Less these arrays, and the labels that only they had a use for."""
         left = [spec for spec in self.arrays if spec.name not in names]
-        for at, spec in enumerate(left if self.tied else ()):
-            if spec.role == "tied" and all(x.key != spec.key or x.role == "tied" for x in left):
-                left[at] = self.storage_of(spec)  # it takes over the files
-        dims = [
-            {d for s in specs if s.role != "coordinate" for d in s.dims}
-            for specs in (self.arrays, left)
-        ]
-        unused = dims[0] - dims[1]
+        owned = {spec.key for spec in left if spec.role != "tied"}
+        for at, spec in enumerate(left):
+            if spec.key not in owned:  # a tied variable, which takes over the files
+                left[at] = self.storage_of(spec)
+                owned.add(spec.key)
+        used = {dim for spec in left if spec.role != "coordinate" for dim in spec.dims}
+        unused = {dim for spec in self.variables for dim in spec.dims} - used
         return replace(self, arrays=tuple(spec for spec in left if unused.isdisjoint(spec.dims)))
 
     def storage_of(self, spec: ArraySpec) -> ArraySpec:

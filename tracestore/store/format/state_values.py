@@ -18,9 +18,8 @@ from tracestore._utils.tensors import integers_like, is_torch, is_widened
 from tracestore.errors import InvalidInputError, _warn
 from tracestore.store.format.values import Kind, Packer, Unpacker, as_array
 
-_MUTABLE: tuple[type, ...]
-_MUTABLE = np.ndarray, list, dict, set, deque, np.random.Generator, np.random.RandomState
-_MUTABLE += SavedBits, SavedTensor
+_GENERATORS = np.random.Generator | np.random.RandomState | SavedBits
+_MUTABLE = np.ndarray | list | dict | set | deque | SavedTensor | _GENERATORS
 
 
 class StatePacker(Packer):

@@ -65,7 +65,8 @@ def _erasing(source: Source) -> Switch:
 def _incoming(source: Source) -> Iterator[Switch]:
     for name in source.names(INCOMING):
         group = catalog.sound_saved(source, name)
-        if group and source.exists(f"{(stage := f'{INCOMING}/{name}/{group.uid}')}/{ROOT}"):
+        stage = f"{INCOMING}/{name}/{group.uid}" if group else None
+        if stage and source.exists(f"{stage}/{ROOT}"):
             added = [name + key.removeprefix(stage) for key in source.files(stage)]
             yield Switch(stage, added, inventory.group_files(source, name, None), into=name)
 
@@ -129,15 +130,16 @@ def current(source: Source) -> Source:
 def steadily[T](source: Source, read: Callable[[Source], T]) -> T:
     """`read` the run's documents, and again if it was replaced meanwhile."""
     refuse_newer(source, read_text(source, ROOT) or b"")
-    seen = None
+    last_failure = None
     for _ in range(MOST_TRIES):
         view = current(source)
         manifest = read_text(view, copies(catalog.MANIFEST)[0])
         try:
             result = read(view)
         except DamagedRunError as error:
-            if seen == (seen := (manifest, str(error))):
+            if (manifest, str(error)) == last_failure:
                 raise
+            last_failure = manifest, str(error)
             continue
         after = current(source)
         if type(after) is type(view) and read_text(after, copies(catalog.MANIFEST)[0]) == manifest:

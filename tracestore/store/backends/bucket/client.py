@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from obstore import exceptions
 from obstore.store import ObjectStore, from_url
@@ -14,10 +14,14 @@ from obstore.store import ObjectStore, from_url
 from tracestore.errors import InvalidInputError, ReadError, TraceError, WriteError, _refused_write
 from tracestore.store.backends.bucket.failures import Failure, scrubbed
 from tracestore.store.backends.bucket.retries import Retries
-from tracestore.store.backends.bucket.services import service_of
 from tracestore.store.backends.paths import Remote
 
+if TYPE_CHECKING:  # these exist only in obstore's stubs
+    from obstore import ObjectMeta, UpdateVersion
+
 type Request[T] = Callable[[ObjectStore, str], T]
+type Meta = ObjectMeta
+type Version = UpdateVersion
 
 LEASE_SECONDS = 60.0
 _OF_THE_CLIENT = "allow_http", "timeout", "connect_timeout", "proxy_url"
@@ -26,6 +30,28 @@ _ALLOW_HTTP = "AWS_ALLOW_HTTP", "AZURE_ALLOW_HTTP", "GOOGLE_ALLOW_HTTP"
 
 class ConflictError(WriteError):
     """An object is not in the state that a request named."""
+
+
+class Service(NamedTuple):
+    """Where the three services differ."""
+
+    most_parts: int  # of one upload
+    largest_put: int  # in one request, and no service copies less
+    most_deleted: int  # by one request
+    reads_from_end: bool = True
+    keeps_empty_folders: bool = False
+    copies_late: bool = False  # it may answer first, and the copy is empty until it is done
+
+
+_S3 = Service(10_000, 5 * 10**9, 1000)
+_GOOGLE = Service(10_000, 5 * 10**9, 1)  # it takes larger puts, but they cannot be resumed
+_AZURE = Service(
+    50_000, 5000 * 2**20, 256, reads_from_end=False, keeps_empty_folders=True, copies_late=True
+)
+
+
+def service_of(scheme: str) -> Service:
+    return {"s3": _S3, "s3a": _S3, "gs": _GOOGLE}.get(scheme.lower(), _AZURE)
 
 
 class _Connection:
@@ -67,11 +93,6 @@ class Client:
 
     def path(self, key: str) -> str:
         return f"{self.prefix}/{key}".strip("/")
-
-    @property
-    def back_at(self) -> float:
-        """When the last long outage ended, on the monotonic clock."""
-        return self.connection().retries.back_at
 
     def connection(self) -> _Connection:
         global _owner

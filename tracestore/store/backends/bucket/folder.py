@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import tenacity
 from obstore.store import ObjectStore
@@ -14,15 +13,12 @@ from obstore.store import ObjectStore
 from tracestore._utils.workers import requests
 from tracestore.errors import WriteError, _refused_write
 from tracestore.store.backends.bucket import uploads
-from tracestore.store.backends.bucket.client import Client, Request
+from tracestore.store.backends.bucket.client import Client, Meta, Request, Version
 from tracestore.store.backends.bucket.lease import Lease
 from tracestore.store.backends.bucket.objects import ObjectRanges
 from tracestore.store.backends.folder import LocalFolder
 from tracestore.store.backends.paths import Remote, location
-from tracestore.store.backends.sources import LOCKS, PRIVATE, RUN, Folder, Pieces
-
-if TYPE_CHECKING:
-    from obstore import ObjectMeta, UpdateVersion
+from tracestore.store.backends.sources import LOCKS, PIECE_BYTES, PRIVATE, RUN, Folder, Pieces
 
 _MOST_VERSIONS_KEPT = 2**16
 _COPY_SECONDS = 600
@@ -36,7 +32,7 @@ class BucketFolder(Folder):
         super().__init__(path, owner, prefix)
         self._client = Client(path)
         self._leases: list[Lease] = []
-        self._versions: dict[str, UpdateVersion | None] = {}  # only of objects that this folder put
+        self._versions: dict[str, Version | None] = {}  # only of objects that this folder put
 
     def _stored(self, key: str) -> str:
         """A key with the prefix, as the bucket spells it."""
@@ -44,10 +40,8 @@ class BucketFolder(Folder):
 
     def _entries(self, folder: str) -> list[str]:
         found = self._client.call(lambda store, path: store.list_with_delimiter(path), folder)
-        return [
-            *map(_name, found["common_prefixes"]),
-            *(_name(m["path"]) for m in found["objects"]),
-        ]
+        paths = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
+        return list(map(_name, paths))
 
     def _call[T](self, request: Request[T], key: str, *, writes: bool = False) -> T:
         return self._client.call(request, self._stored(key), writes=writes)
@@ -55,7 +49,7 @@ class BucketFolder(Folder):
     def open(self, key: str) -> AbstractContextManager[ObjectRanges]:
         return nullcontext(ObjectRanges(self._client, self._stored(key)))
 
-    def _head(self, key: str) -> "ObjectMeta | None":
+    def _head(self, key: str) -> Meta | None:
         with suppress(FileNotFoundError):
             return self._call(lambda store, path: store.head(path), key)
         return None
@@ -64,15 +58,16 @@ class BucketFolder(Folder):
         is_whole_bucket = not self._client.path(self.prefix + key)
         return not is_whole_bucket and self._head(key) is not None
 
-    def _listing(self, folder: str) -> tuple[list[str], Sequence["ObjectMeta"]]:
-        """The names of a folder's folders, and the metadata of its objects."""
+    def _listing(self, folder: str) -> tuple[list[str], dict[str, Meta]]:
+        """The names of a folder's folders, and the metadata of its objects by name."""
         found = self._call(lambda store, path: store.list_with_delimiter(path), folder)
         folders = list(map(_name, found["common_prefixes"]))
         if self._client.service.keeps_empty_folders:
             keys = [f"{folder}/{name}".lstrip("/") for name in folders]
             folders = list(itertools.compress(folders, self.each(self._holds_files, keys)))
         own = self._client.path(self._stored(folder))  # the object that a console makes for it
-        return folders, [meta for meta in found["objects"] if meta["path"] != own]
+        objects = {_name(meta["path"]): meta for meta in found["objects"] if meta["path"] != own}
+        return folders, objects
 
     def _holds_files(self, folder: str) -> bool:
         """With a hierarchical namespace a folder outlasts its files, and cannot be deleted."""
@@ -80,7 +75,7 @@ class BucketFolder(Folder):
 
     def names(self, folder: str) -> list[str]:
         folders, objects = self._listing(folder)
-        return sorted({*folders, *(_name(meta["path"]) for meta in objects)})
+        return sorted({*folders, *objects})
 
     def sizes(self, folder: str = "") -> Iterator[tuple[str, int]]:
         top = self._client.path(self._stored(""))
@@ -95,8 +90,8 @@ class BucketFolder(Folder):
     def live_claims(self) -> set[str]:
         oldest = time.time() - self._client.lease_seconds - 1
         return {
-            _name(meta["path"])
-            for meta in self._listing(LOCKS)[1]
+            name
+            for name, meta in self._listing(LOCKS)[1].items()
             if meta["size"] and meta["last_modified"].timestamp() > oldest
         }
 
@@ -112,7 +107,8 @@ class BucketFolder(Folder):
             version = upload.in_parts(parts, size)
         elif len(body := _joined(parts)) > self._client.service.largest_put:
             self._confirm()
-            version = upload.in_parts(_cut(body), len(body))
+            pieces = [body[at : at + PIECE_BYTES] for at in range(0, len(body), PIECE_BYTES)]
+            version = upload.in_parts(pieces, len(body))
         else:
             version = upload.whole(body, version, self._confirm)
         if len(self._versions) > _MOST_VERSIONS_KEPT:
@@ -216,7 +212,7 @@ class BucketFolder(Folder):
         if PRIVATE in folders:
             yield self.path
             return
-        for name in sorted([*folders, *(_name(meta["path"]) for meta in objects)]):
+        for name in sorted({*folders, *objects}):
             child = location(f"{self.path}/{name}", self.path.options)
             assert isinstance(child, Remote)
             if name in folders:
@@ -230,11 +226,6 @@ def _joined(parts: bytes | Iterable[bytes]) -> memoryview:
     for part in [parts] if isinstance(parts, bytes) else parts:
         body += part
     return memoryview(body)
-
-
-def _cut(body: memoryview) -> Pieces:
-    starts = range(0, len(body), step := 2**22)
-    return Pieces(body.__len__, lambda: (bytes(body[at : at + step]) for at in starts))
 
 
 def _name(path: str) -> str:

@@ -7,7 +7,7 @@ import time
 import uuid
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from obstore import exceptions
 from obstore.store import ObjectStore
@@ -15,18 +15,15 @@ from obstore.store import ObjectStore
 from tracestore._utils.threads import start_thread
 from tracestore.errors import ChainBusyError, TraceError
 from tracestore.store.backends.bucket import conditions
-from tracestore.store.backends.bucket.client import Client, ConflictError
-from tracestore.store.backends.bucket.conditions import version_of
+from tracestore.store.backends.bucket.client import Client, ConflictError, Version
+from tracestore.store.backends.bucket.conditions import get_whole, version_of
 from tracestore.store.backends.sources import LOCKS, MOST_TRIES, PRIVATE, busy, displaced
-
-if TYPE_CHECKING:
-    from obstore import UpdateVersion
 
 _CLOCK = f"{PRIVATE}/clock"
 
 
 class _Seen(NamedTuple):
-    version: "UpdateVersion"
+    version: Version
     modified: float
     token: str | None  # None once it is released
     seconds: float
@@ -39,7 +36,7 @@ class Lease:
         self._key = f"{LOCKS}/{name}"
         self._seconds = client.lease_seconds
         self._token = uuid.uuid4().hex
-        self._version: UpdateVersion | None = None
+        self._version: Version | None = None
         self._renewed = (0.0, 0.0)
         self._is_lost = False
         self._lock = threading.Lock()
@@ -56,7 +53,8 @@ class Lease:
                 if watched != seen.version:
                     watched, expiry = seen.version, time.monotonic() + self._time_left(seen)
                 # An outage kept the holder from renewing too, so its time starts again.
-                if time.monotonic() < max(expiry, self._client.back_at + seen.seconds):
+                back_at = self._client.connection().retries.back_at
+                if time.monotonic() < max(expiry, back_at + seen.seconds):
                     if wait is False or (has_renewed and not wait):
                         raise busy(self._client.url, self._name)
                     time.sleep(random.SystemRandom().uniform(0.02, 0.2))
@@ -94,7 +92,7 @@ class Lease:
         with self._lock, suppress(TraceError):  # it expires by itself
             self._client.call(partial(self._put, body=b""), self._key, writes=True)
 
-    def _put(self, store: ObjectStore, path: str, body: bytes) -> "UpdateVersion":
+    def _put(self, store: ObjectStore, path: str, body: bytes) -> Version:
         condition = conditions.condition_for(self._client, self._key, self._version)
         return conditions.put_over(store, path, body, condition)
 
@@ -139,12 +137,8 @@ class Lease:
                 self._renew()
 
     def _look(self) -> _Seen | None:
-        def get(store: Any, path: str) -> tuple[Any, bytes]:
-            reply = store.get(path)
-            return reply.meta, bytes(reply.bytes())
-
         try:
-            meta, text = self._client.call(get, self._key)
+            meta, text = self._client.call(get_whole, self._key)
         except FileNotFoundError:
             return None
         try:

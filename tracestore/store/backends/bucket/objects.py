@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from obstore.store import ObjectStore
@@ -15,10 +14,6 @@ if TYPE_CHECKING:
     from obstore import GetOptions
 
 _LARGEST_WHOLE = 64 * 2**20
-
-
-class _TooLargeError(Exception):
-    pass
 
 
 class ObjectRanges(Ranges):
@@ -37,7 +32,8 @@ class ObjectRanges(Ranges):
             reply = store.get(path, options=options | self._version)
             meta = reply.meta
             check_size(meta["size"])
-            data = bytes(reply.bytes())
+            is_wanted = "range" in options or meta["size"] <= _LARGEST_WHOLE
+            data = bytes(reply.bytes()) if is_wanted else b""
             self._version = {"if_match": meta["e_tag"]}
             return meta["size"], data
 
@@ -52,15 +48,10 @@ class ObjectRanges(Ranges):
         return meta["size"]
 
     def whole(self, check_size: Callable[[int], None]) -> bytes:
-        def check(size: int) -> None:
-            check_size(size)
-            if size > _LARGEST_WHOLE:
-                raise _TooLargeError
-
-        with suppress(_TooLargeError):
-            return self._get({}, check)[1]
-        # In ranges, so that no request times out, and a failure repeats only one.
-        size, held = self.size(), io.BytesIO()
+        size, data = self._get({}, check_size)
+        if size <= _LARGEST_WHOLE:
+            return data
+        held = io.BytesIO()  # in ranges, so that no request times out, and a failure repeats one
         for start in range(0, size, self.largest_request):
             held.write(self.fetch(start, min(size, start + self.largest_request)))
         return held.getvalue()

@@ -1,20 +1,15 @@
 """Writing one object: whole and on a condition, or in parts."""
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Buffer, Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from obstore.store import ObjectStore
 
 from tracestore._utils.workers import Pool
 from tracestore.errors import ReadError, WriteError
-from tracestore.store.backends.bucket.client import Client, ConflictError
+from tracestore.store.backends.bucket.client import Client, ConflictError, Version
 from tracestore.store.backends.bucket.conditions import condition_for, put_over, version_of
-from tracestore.store.backends.sources import Pieces
-
-if TYPE_CHECKING:
-    from obstore import UpdateVersion
 
 LARGEST_HELD = 32 * 2**20  # of a file that can be read as it is sent
 _SMALLEST_PART = 8 * 2**20
@@ -36,11 +31,11 @@ class Upload:
         self._mark = uuid.uuid4().hex
 
     def whole(
-        self, body: memoryview, version: "UpdateVersion | None", confirm: Callable[[], None]
-    ) -> "UpdateVersion | None":
+        self, body: memoryview, version: Version | None, confirm: Callable[[], None]
+    ) -> Version | None:
         """`version` is a guess. Before any other is replaced, `confirm` is called."""
 
-        def put(store: ObjectStore, path: str) -> "UpdateVersion":
+        def put(store: ObjectStore, path: str) -> Version:
             # After the version was read: while the lease holds, that was no successor's.
             self._check()
             return put_over(store, path, body, condition, attributes={_MARK: self._mark})
@@ -61,18 +56,18 @@ class Upload:
             f"{self._client.url}: something else keeps replacing {self._key}. Stop it, and resume."
         )
 
-    def in_parts(self, pieces: Pieces, size: int) -> "UpdateVersion | None":
+    def in_parts(self, pieces: Iterable[Buffer], size: int) -> Version | None:
         """obstore has no condition for this. Parts are as small as the service allows."""
         part = max(_SMALLEST_PART, -(-size // self._client.service.most_parts))
         failures: list[Exception] = []
 
-        def checked() -> Iterator[bytes]:
+        def checked() -> Iterator[Buffer]:
             for piece in pieces:
                 self._check()
                 yield piece
             self._check()
 
-        def fed() -> Iterator[bytes]:
+        def fed() -> Iterator[Buffer]:
             source = checked()
             try:
                 while (piece := _feeders.submit(next, source, None).result()) is not None:
@@ -81,7 +76,7 @@ class Upload:
                 failures.append(error)
                 raise WriteError("The upload is given up.") from None
 
-        def put(store: ObjectStore, path: str) -> "UpdateVersion":
+        def put(store: ObjectStore, path: str) -> Version:
             self._check()
             at_once = max(1, LARGEST_HELD // part)
             mark = {_MARK: self._mark}
@@ -100,8 +95,8 @@ class Upload:
                     return version
             raise
 
-    def _look(self) -> "tuple[UpdateVersion | None, bool]":
-        def head(store: ObjectStore, path: str) -> "tuple[UpdateVersion, bool]":
+    def _look(self) -> tuple[Version | None, bool]:
+        def head(store: ObjectStore, path: str) -> tuple[Version, bool]:
             reply = store.get(path, options={"head": True})
             return version_of(reply.meta), reply.attributes.get(_MARK) == self._mark
 
