@@ -263,6 +263,24 @@ def test_a_mean_over_draws_holds_no_block_and_skips_nan(tmp_path, backend):
     assert lazy.mean().values == 99.5 and np.isnan(lazy.mean(skipna=False))
 
 
+@pytest.mark.parametrize("backend", ["jax", "numpy"])
+def test_a_mean_over_many_batches_takes_all_chains_at_once_and_skips_nan(tmp_path, backend):
+    m = np.random.default_rng(0).standard_normal((4, 30), "f4")
+    m[1, 5:] = np.nan
+    x = np.arange(4100, dtype="f4")
+
+    def fn(_, draw, rows):
+        return draw["m"] + rows
+
+    with dask.config.set(num_workers=2):
+        options = {"observations": x, "batch_size": 512, "backend": backend, "memory": "1MB"}
+        lazy = ts.predict(write(tmp_path, {"m": m}), fn, **options)["x"]
+    mean = lazy.mean(("chain", "draw"))
+    assert len(dict(mean.data.dask)) < lazy.data.npartitions * 2
+    assert_allclose(mean, np.nanmean(m) + x, atol=1e-3)
+    assert np.isnan(lazy.mean(("chain", "draw"), skipna=False)).all()
+
+
 COUNTING = """
 def function(rng, draw):
     global calls

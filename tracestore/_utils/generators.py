@@ -70,8 +70,14 @@ def saved_generator(generator: PyTree) -> SavedGenerator:
     return SavedGenerator(generator.get_state(), str(generator.device), cuda)
 
 
-def restore_generator(generator: PyTree, saved: SavedGenerator, where: str) -> PyTree:
+def restore_generator(generator: PyTree, saved: PyTree, where: str) -> PyTree:
     torch = sys.modules["torch"]
+    if isinstance(saved, torch.Generator):
+        saved = saved_generator(saved)
+    if not isinstance(saved, SavedGenerator):
+        raise InvalidInputError(
+            f"{where} is a generator, but the checkpoint has {type(saved).__name__}."
+        )
     if torch.device(saved.device).type != generator.device.type:
         raise InvalidInputError(
             f"{where} is a generator on {generator.device}, but the checkpoint's was on "

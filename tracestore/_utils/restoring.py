@@ -7,17 +7,11 @@ from numbers import Number
 import numpy as np
 
 from tracestore._utils.aliases import PyTree
-from tracestore._utils.generators import (
-    SavedGenerator,
-    SavedKey,
-    restore_generator,
-    saved_generator,
-)
+from tracestore._utils.generators import SavedKey, restore_generator
 from tracestore._utils.pieces import Split, jax_region
 from tracestore._utils.states import attributes_of, has_state_dict
-from tracestore._utils.templates import converter, maker
-from tracestore._utils.tensors import is_jax, is_key, is_torch, without_keys
-from tracestore._utils.trees import children_of, is_numeric, registered
+from tracestore._utils.tensors import converter, is_jax, is_key, is_torch, without_keys
+from tracestore._utils.trees import children_of, is_numeric, maker, node_of, registered
 from tracestore.errors import InvalidInputError
 
 
@@ -40,7 +34,7 @@ class _Restoration:
         if has_state_dict(like):
             return self._load(like, saved, where)
         if is_torch(like, "Generator"):
-            self.generators.append((like, _generator(like, saved, where).get_state()))
+            self.generators.append((like, restore_generator(like, saved, where).get_state()))
             return like
         if is_torch(like):
             return self._fill(like, saved, where)
@@ -56,23 +50,20 @@ class _Restoration:
             return sys.modules["jax"].random.wrap_key_data(data, impl=saved.impl)
         if isinstance(saved, Split):
             return _assembled(like, saved, where)
-        node = None if isinstance(like, dict | list | tuple | None) else registered(like)
+        node = node_of(like)
         if not node and is_numeric(like) and not isinstance(like, Number):
             _check_shape(like, saved, where)
             return saved if is_key(saved) or is_torch(saved) else converter(like)(np.asarray(saved))
-        children = node.children if node else children_of(like)
-        if not children:  # also a list that was still to be filled
+        if not (node and node.children):  # also a list that was still to be filled
             return like if saved is None else saved
-        found = children_of(saved) or {}
+        children, found = node.children, children_of(saved) or {}
         if isinstance(like, list | tuple) and len(found) == len(like):
             found = dict(zip(children, found.values(), strict=True))
         if odd := [key for key in (*children, *found) if key not in children or key not in found]:
             side = "checkpoint" if odd[0] in found else "state that was given"
             raise InvalidInputError(f"{where}[{odd[0]!r}] is only in the {side}.")
         parts = [self.part(x, found[key], f"{where}[{key!r}]") for key, x in children.items()]
-        if node:
-            return node.make(parts)
-        made = maker(like, list(children))(parts)
+        made = node.make(parts)
         if isinstance(made, dict):
             self._copy_attributes(like, saved, made, where)
         return made
@@ -178,16 +169,6 @@ def _holds_array(value: PyTree) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_holds_array, value))
     return hasattr(value, "shape")
-
-
-def _generator(like: PyTree, saved: PyTree, where: str) -> PyTree:
-    if is_torch(saved, "Generator"):
-        saved = saved_generator(saved)
-    if not isinstance(saved, SavedGenerator):
-        raise InvalidInputError(
-            f"{where} is a generator, but the checkpoint has {type(saved).__name__}."
-        )
-    return restore_generator(like, saved, where)
 
 
 def _check_same_class(fresh: dict[PyTree, PyTree], saved: dict[PyTree, PyTree], where: str) -> None:

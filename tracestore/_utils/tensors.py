@@ -2,6 +2,8 @@
 
 import math
 import sys
+from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
@@ -114,3 +116,39 @@ def to_torch(value: np.ndarray) -> PyTree:
     copy = aligned(value.shape, value.dtype)
     copy[...] = value
     return sys.modules["torch"].from_numpy(copy)
+
+
+def wrapper_for(like: PyTree) -> Callable[[PyTree], PyTree]:
+    """Makes a tensor a parameter, if `like` is one."""
+    if is_torch(like, "nn.Parameter"):
+        return partial(sys.modules["torch"].nn.Parameter, requires_grad=like.requires_grad)
+    return lambda tensor: tensor
+
+
+def device_of(tensor: PyTree) -> PyTree:
+    return sys.modules["torch"].device("cpu") if tensor.is_meta else tensor.device
+
+
+def converter(like: PyTree) -> Callable[[PyTree], PyTree]:
+    """From a NumPy array to what `like` is. What JAX is tracing has to stay traced."""
+    dtype = getattr(like, "dtype", None)
+    if dtype is None:
+        return lambda value: value.item() if isinstance(value, np.ndarray | np.generic) else value
+    if is_torch(like):
+        device, wrap = device_of(like), wrapper_for(like)
+        return lambda value: wrap(to_torch(np.asarray(value)).to(device, dtype))
+    is_narrow = not is_key(like) and dtype.name.startswith(("bfloat16", "float8"))
+    is_numpy = isinstance(like, np.ndarray | np.generic)
+    impl = dtype._impl if is_key(like) else None
+    sharding = like.sharding if getattr(like, "committed", False) else None
+
+    def array(value: PyTree) -> PyTree:
+        value = value.astype(dtype) if is_narrow else value
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.copy()
+            if is_numpy:
+                return value
+            value = sys.modules["jax"].device_put(value, sharding)
+        return sys.modules["jax"].random.wrap_key_data(value, impl=impl) if impl else value
+
+    return array

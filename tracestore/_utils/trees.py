@@ -1,5 +1,6 @@
 """Nested containers and model objects as named leaves, without importing JAX or torch."""
 
+import copy
 from collections import OrderedDict, UserDict
 from collections.abc import Callable, Container, Iterator, Mapping
 from importlib import import_module
@@ -25,9 +26,9 @@ class Exact(NamedTuple):
 
 
 class Node(NamedTuple):
-    """One level of a registered pytree."""
+    """One level of a container: its parts, and how to make another like it of other parts."""
 
-    children: dict[Key, PyTree]
+    children: Mapping[Key, PyTree]
     make: Callable[[list[PyTree]], PyTree]
 
 
@@ -73,6 +74,30 @@ def children_of(value: PyTree) -> Mapping[Key, PyTree] | None:
         return value.state_dict()
     node = None if value is None or hasattr(type(value), "__array__") else registered(value)
     return node.children if node else None
+
+
+def node_of(value: PyTree) -> Node | None:
+    """Any container or model object taken apart, or None for a leaf."""
+    if not isinstance(value, dict | list | tuple | None) and (node := registered(value)):
+        return node
+    children = children_of(value)
+    return None if children is None else Node(children, maker(value, list(children)))
+
+
+def maker(like: PyTree, keys: list[Key]) -> Callable[[list[PyTree]], PyTree]:
+    kind = type(like)
+    if isinstance(like, list | tuple):
+        return getattr(kind, "_make", kind)
+    empty = copy.copy(like) if isinstance(like, dict) else {}  # a state dict has attributes too
+    empty.clear()
+
+    def make(values: list[PyTree]) -> PyTree:
+        made = copy.copy(empty)
+        for key, value in zip(keys, values, strict=True):  # a Counter's `update` would count them
+            made[key] = value
+        return made
+
+    return make
 
 
 def walk(
@@ -199,3 +224,9 @@ def map_leaves(function: Callable[[PyTree], object], tree: PyTree) -> PyTree:
     if isinstance(tree, np.ndarray | str) or is_torch(tree):
         return function(tree)
     return import_module("jax").tree.map(function, tree)
+
+
+def leaves_of(tree: PyTree) -> list[PyTree]:
+    found: list[PyTree] = []
+    map_leaves(found.append, tree)
+    return found

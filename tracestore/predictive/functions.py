@@ -7,13 +7,13 @@ import xarray as xr
 
 from tracestore._utils.aliases import PyTree
 from tracestore._utils.sizes import parse_memory
-from tracestore._utils.templates import Template
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.aliases import Function, Seed
 from tracestore.predictive.blocks import lazy_dataset
 from tracestore.predictive.evaluators import Evaluator, NumpyEvaluator, seed_number
 from tracestore.predictive.inputs import Posterior
-from tracestore.predictive.observations import Observations
+from tracestore.predictive.observations import batches_of
+from tracestore.predictive.templates import Template, template_for
 from tracestore.stats.aliases import Data
 from tracestore.store.write.intake.dimensions import Dims
 
@@ -86,7 +86,7 @@ def predict(
             "Dropout has one stream of random numbers for all threads, so with training=True no "
             "seed would hold. Leave parallel out."
         )
-    template = posterior.template(like, is_partial=partial, training=training)
+    template = template_for(like, posterior, is_partial=partial, training=training)
     if template and template.device and backend == "jax":
         raise InvalidInputError('like holds torch\'s tensors. Pass backend="torch" with it.')
     return mapped(
@@ -98,12 +98,11 @@ def predict(
         memory=memory,
         batch_size=batch_size,
         template=template,
-        is_users=True,
+        is_from_user=True,
         overlap_from=0 if parallel else math.inf,
         args=tuple(args),
         dims=dims or {},
         coords=coords or {},
-        remedy="pass the data in `args` or `observations`",
     )
 
 
@@ -120,30 +119,42 @@ def mapped(
     batch_size: int | None = None,
     template: Template | None = None,
     args: tuple[PyTree, ...] = (),
-    remedy: str | None = None,
     overlap_from: float = 0,
     is_random: bool = True,
-    is_users: bool = False,
+    is_from_user: bool = False,
 ) -> xr.Dataset:
+    """`predict` for the adapters too. `Evaluator` explains the last three arguments."""
     budget, seed = parse_memory(memory), seed_number(random_seed)
     if observations is None and batch_size is not None:
         raise InvalidInputError("batch_size counts rows of observations. Pass those too.")
-    tiled = None if observations is None else Observations.of(observations, batch_size, budget)
-    given = function, posterior, template, seed, args, tiled.largest if tiled else None
-    evaluator: Evaluator
+    batches = [] if observations is None else batches_of(observations, batch_size, budget)
     try:
-        if backend == "jax":
-            from tracestore.predictive.jitted import JaxEvaluator  # JAX takes a second to load
-
-            evaluator = JaxEvaluator(*given, remedy, is_users)
-        elif backend == "torch":
-            from tracestore.predictive.torched import TorchEvaluator
-
-            evaluator = TorchEvaluator(*given, overlap_from, is_users=is_users)
-        else:
-            evaluator = NumpyEvaluator(*given, overlap_from, is_random, is_users)
+        evaluator = _evaluator_for(backend)(
+            function=function,
+            posterior=posterior,
+            template=template,
+            seed=seed,
+            args=args,
+            example=max(batches, key=len, default=None),
+            overlap_from=overlap_from,
+            is_random=is_random,
+            is_from_user=is_from_user,
+        )
     except KeyError as error:
         posterior.require(map(str, error.args))
         raise
-    dataset = lazy_dataset(evaluator, tiled, budget, dims, coords)
+    dataset = lazy_dataset(evaluator, batches, budget, dims, coords)
     return dataset.assign_attrs(random_seed=str(seed))
+
+
+def _evaluator_for(backend: str) -> type[Evaluator]:
+    """JAX and torch take seconds to load."""
+    if backend == "jax":
+        from tracestore.predictive.jitted import JaxEvaluator
+
+        return JaxEvaluator
+    if backend == "torch":
+        from tracestore.predictive.torched import TorchEvaluator
+
+        return TorchEvaluator
+    return NumpyEvaluator

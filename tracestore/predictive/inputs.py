@@ -4,7 +4,7 @@ import copy
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -14,13 +14,12 @@ from tracestore._utils.aliases import PyTree
 from tracestore._utils.heap import Trimmer
 from tracestore._utils.scheduling import cores
 from tracestore._utils.sizes import check_fits
-from tracestore._utils.templates import Place, Template
 from tracestore._utils.tensors import aligned
 from tracestore._utils.trees import dotted
 from tracestore._utils.workers import Pool
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.aliases import Arrays
-from tracestore.predictive.nesting import skeleton
+from tracestore.predictive.nesting import Place, skeleton
 from tracestore.stats.aliases import Data
 from tracestore.stats.engine.blocks import LARGEST_BLOCK
 from tracestore.stats.inputs import importance
@@ -45,6 +44,14 @@ def checked_draws(draws: int, chains: int = 1) -> int:
 
 
 class Posterior:
+    """A group's variables, with what is known of them before any is read.
+
+    Attributes:
+        blanks: The names that held None.
+        fixed: The variables that were stored once, as they never change.
+        bases: Digests of the weights that each sampler had, and did not append.
+    """
+
     def __init__(self, dataset: xr.Dataset) -> None:
         if not all(dataset.sizes.get(dim) for dim in SAMPLE_DIMS):
             raise InvalidInputError(
@@ -95,13 +102,6 @@ class Posterior:
         """One chain without variables, for functions that need only their keys."""
         return cls(xr.Dataset(coords={"chain": [0], "draw": np.arange(checked_draws(draws))}))
 
-    def template(self, like: PyTree, *, is_partial: bool, training: bool) -> Template | None:
-        if like is not None:
-            return Template(like, self, is_partial=is_partial, training=training)
-        if is_partial or training:
-            raise InvalidInputError("partial and training are about a network. Pass it as like.")
-        return None
-
     def draw_bytes(self, names: Iterable[str]) -> int:
         """Those that each draw adds."""
         moving = (name for name in names if name not in self.fixed)
@@ -134,6 +134,7 @@ class Posterior:
         return part
 
     def constant(self, name: str) -> object:
+        """A scalar's value if it never changes, or else None."""
         values = self.read(name, slice(None), slice(None))
         return values.flat[0].item() if (values == values.flat[0]).all() else None
 
@@ -174,6 +175,7 @@ class Posterior:
         return np.asarray(part, self.dtypes[name])
 
     def require(self, names: Iterable[str], *, only_moving: bool = False) -> None:
+        """Raise for any that the sampler had, and that was not kept."""
         for name in names:
             if name in self.unkept and (self.unkept[name].has_moments or not only_moving):
                 self.unkept[name].refuse()
@@ -197,40 +199,44 @@ class DrawBlock:
         )
         self.shape = grid[0].shape
         self.numbers = np.stack(grid, axis=-1).reshape(-1, 2)
-        self._read: Arrays = {}
-        self._rooms: Arrays = {}
+        self.usual_length = len(self)  # of its pass's blocks, which share one compiled program
+        self.arrays: Arrays = {}  # those that have been read
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if name in self.posterior.fixed:
-            self._read[name] = self.posterior.repeated(name, len(self))
-        elif name not in self._read:
-            values = self._source(name, *self._region, self._rooms.pop(name, None))
-            self._read[name] = values = values.reshape(len(self), *values.shape[2:])
-            values.flags.writeable = False  # the next tile needs them unchanged
-        return self._read[name]
+        if name not in self.arrays:
+            self._load(name)
+        return self.arrays[name]
 
-    def has(self, name: str) -> bool:
-        return name in self._read
+    def _load(self, name: str, room: np.ndarray | None = None) -> None:
+        if name in self.posterior.fixed:
+            self.arrays[name] = self.posterior.repeated(name, len(self))
+        else:
+            values = self._source(name, *self._region, room)
+            self.arrays[name] = values.reshape(len(self), *values.shape[2:])
+            self.arrays[name].flags.writeable = False  # the next batch needs them unchanged
 
     def loaded(self, names: Sequence[str]) -> Self:
         posterior = self.posterior
-        stored = [name for name in names if posterior.is_stored(name) and not self.has(name)]
+        stored = [name for name in names if posterior.is_stored(name) and name not in self.arrays]
         if posterior.draw_bytes(stored) > LARGEST_BLOCK:  # too large for a block on each core
-            # One allocation goes back to the system. Of many, each thread would keep its own.
-            sizes = [len(self) * posterior.draw_bytes([name]) for name in stored]
-            starts = [0, *itertools.accumulate(size + -size % 64 for size in sizes)]
-            whole = aligned((starts[-1],), np.dtype(np.uint8))
-            for name, start, size in zip(stored, starts, sizes, strict=False):
-                room = whole[start : start + size].view(posterior.dtypes[name])
-                self._rooms[name] = room.reshape(*self.shape, *posterior.shapes[name])
-            readers.map(self.__getitem__, stored)
+            rooms = dict(self._rooms(stored))
+            readers.map(lambda name: self._load(name, rooms[name]), stored)
             posterior.trim()
         for name in names:
             self[name]
         return self
+
+    def _rooms(self, names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
+        """One allocation goes back to the system. Of many, each thread would keep its own."""
+        sizes = [len(self) * self.posterior.draw_bytes([name]) for name in names]
+        starts = [0, *itertools.accumulate(size + -size % 64 for size in sizes)]
+        whole = aligned((starts[-1],), np.dtype(np.uint8))
+        for name, start, size in zip(names, starts, sizes, strict=False):
+            room = whole[start : start + size].view(self.posterior.dtypes[name])
+            yield name, room.reshape(*self.shape, *self.posterior.shapes[name])
 
     def value(self, row: int, place: Place) -> np.ndarray:
         return self[place.name][row, *place.at]
@@ -242,7 +248,3 @@ class DrawBlock:
         if self.posterior.is_stored(place.name):
             value.flags.writeable = True
         return value
-
-    @property
-    def used(self) -> list[str]:
-        return list(self._read)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,19 +14,19 @@ from tracestore._utils.aliases import PyTree
 from tracestore._utils.tensors import to_numpy
 from tracestore._utils.trees import map_leaves
 from tracestore.errors import InvalidInputError
-from tracestore.predictive.aliases import Arrays
 from tracestore.predictive.compiled import compiled_once, fingerprint, placement
-from tracestore.predictive.evaluators import Evaluator, places
+from tracestore.predictive.evaluators import Evaluator, Take, calls_for
 from tracestore.predictive.inputs import DrawBlock
 from tracestore.predictive.nesting import filled
 from tracestore.predictive.observations import Batch, rows_of
 from tracestore.predictive.pytrees import leaf_names
+from tracestore.stats.engine.blocks import spans
 
 type Traced = dict[str, jax.Array]
 
 _CALL_BYTES = 4 * 2**20
 _DEVICE_BYTES = 64 * 2**20  # of one array for all draws that an accelerator takes at once
-_MOST_ABREAST = 256
+_WIDEST_VMAP = 256
 _LARGE_OFFSET, _FEW_STEPS = 1e3, 5e-6  # the latter is about 50 steps of float32
 
 
@@ -75,7 +74,7 @@ def _largest(atoms: list[Any]) -> int:
     return max((4 * math.prod(getattr(atom.aval, "shape", ())) for atom in atoms), default=0)
 
 
-def _abreast(program: Any, draw_bytes: int) -> int:
+def _vmap_width(program: Any, draw_bytes: int) -> int:
     """How many draws go through `vmap` together. Only shapes decide, as it changes the rounding.
 
     A processor gains only where draws share a large factor of a product, such as a design matrix.
@@ -88,20 +87,15 @@ def _abreast(program: Any, draw_bytes: int) -> int:
         shared = max(shared, _DEVICE_BYTES)
     if program.effects or shared < 8 * own:
         return 1
-    return min(_MOST_ABREAST, 2 ** round(math.log2(shared / own)))
+    return min(_WIDEST_VMAP, 2 ** round(math.log2(shared / own)))
 
 
-@dataclass(eq=False, repr=False)
 class JaxEvaluator(Evaluator):
-    remedy: str | None  # what to advise if the same function keeps being compiled
-    is_users: bool = False  # or a sampler has already had the values in JAX's types
-
     def __post_init__(self, example: Batch | None) -> None:
-        self._has_x64 = bool(
-            jax.dtypes.canonicalize_dtype(float) == np.float64
-        )  # other threads may not
-        for leaf in jax.tree.leaves(self.args) if self.is_users else ():
-            _check_fits_jax("args", leaf)
+        # The setting may be this thread's alone.
+        self._has_x64 = jax.dtypes.canonicalize_dtype(float) == np.dtype(np.float64)
+        for leaf in jax.tree.leaves(self.args):
+            self._check("args", leaf)
         self.is_on_device = jax.default_backend() != "cpu"
         self._batch_size = len(example) if example else 0
         self._seed = np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
@@ -119,9 +113,9 @@ class JaxEvaluator(Evaluator):
             name for name, is_used in zip(sorted(self._blank), used, strict=False) if is_used
         ]
         self._fingerprint = fingerprint(traced.jaxpr)
-        self._abreast = _abreast(jaxpr, self.posterior.draw_bytes(self.needed))
+        self._width = _vmap_width(jaxpr, self.posterior.draw_bytes(self.needed))
         if self._fingerprint.callbacks:
-            self._abreast = 1  # or they would be called for the draws that fill a batch up
+            self._width = 1  # or they would be called for the draws that fill a batch up
         self._signature = (
             str(traced.in_tree),
             str(jax.tree.structure(traced.out_info)),
@@ -137,13 +131,16 @@ class JaxEvaluator(Evaluator):
         names = self.posterior.fixed.intersection(self.needed)
         return {name: jax.device_put(self.posterior.fixed_value(name)) for name in names}
 
+    def _check(self, what: str, values: PyTree) -> None:
+        if self.is_from_user:
+            _check_fits_jax(what, values)
+
     def _padded(self, data: PyTree) -> PyTree:
         """A short batch repeats its last observation, so that all have one shape."""
 
         def padded(leaf: PyTree) -> jax.Array:
             leaf = to_numpy(leaf)
-            if self.is_users:
-                _check_fits_jax("observations", leaf)
+            self._check("observations", leaf)
             if leaf.ndim and len(leaf) < self._batch_size:
                 leaf = rows_of(leaf, np.minimum(np.arange(self._batch_size), len(leaf) - 1))
             return jax.device_put(leaf)
@@ -158,13 +155,14 @@ class JaxEvaluator(Evaluator):
         def one(draw: Traced, words: jax.Array, data: PyTree, args: PyTree) -> Traced:
             key = jax.random.wrap_key_data(words, impl="threefry2x32")
             given = nested(lambda place: draw[place.name][place.at])
-            result = function(key, given, *[data] * is_tiled, *args)
+            args = (data, *args) if is_tiled else args
+            result = function(key, given, *args)
             return dict(zip(leaf_names(result, "x"), jax.tree.leaves(result), strict=True))
 
         return jax.jit(one)
 
     def _compile(self, is_summed: bool, *example: PyTree) -> jax.stages.Compiled:
-        width = self._abreast
+        width = self._width
 
         def block(
             inputs: Traced, keys: jax.Array, count: int, fixed: Traced, data: PyTree, args: PyTree
@@ -199,48 +197,38 @@ class JaxEvaluator(Evaluator):
 
         return jax.jit(block).lower(*example).compile()
 
-    def _calls(
-        self, draws: DrawBlock, rows: int, batches: list[Batch], is_summed: bool
-    ) -> Iterator[tuple[str, slice, Any, np.ndarray]]:
-        """Each result of each call, with the draws and the observations that it is of."""
-        moving = {name: draws[name] for name in self.needed if name not in self._fixed}
-        for name, values in moving.items() if self.is_users else ():
-            _check_fits_jax(repr(name), values)
+    def _run(self, draws: DrawBlock, batches: list[Batch], take: Take, is_summed: bool) -> None:
         # Small calls reuse XLA's buffers. Mapping fresh ones can cost more than filling them.
         size = self.posterior.draw_bytes(self.needed) + (0 if is_summed else self.output_bytes)
-        rows = max(1, min(rows, _CALL_BYTES // max(size, 1)))
-        rows += -rows % self._abreast
-        for start in range(0, len(draws), rows):
-            count = min(rows, len(draws) - start)
-            span = slice(start, start + count)
-            part = span if count == rows else np.arange(rows) % count + start
-            inputs = jax.device_put(rows_of(moving, part))
-            for batch, place in places(batches):
-                keys = _keys(self._seed, draws.numbers[part], batch.number if batch else 0)
-                data = batch.placed(self._padded) if batch else None
-                arguments = inputs, keys, np.int32(count), self._fixed, data, self.args
-                shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(data))
-                options = rows, is_summed, shapes, tuple(sorted(self._fixed)), self._signature
-                build = partial(self._compile, is_summed, *arguments)
-                program = compiled_once(self._fingerprint, options, build, self.remedy)
-                real = slice(len(batch)) if batch else ...
-                for name, values in program(*arguments).items():
-                    made = np.asarray(values)
-                    yield name, span, place, made[real] if is_summed else made[:count, real]
-
-    def values(self, draws: DrawBlock, rows: int, batches: list[Batch]) -> Arrays:
-        results = self._allocate(batches, len(draws))
+        rows = max(1, min(draws.usual_length, _CALL_BYTES // max(size, 1)))
+        rows += -rows % self._width
         with jax.enable_x64(self._has_x64):
-            for name, span, place, made in self._calls(draws, rows, batches, is_summed=False):
-                results[name][span, place] = made
-        return results
+            moving = {name: draws[name] for name in self.needed if name not in self._fixed}
+            for name, values in moving.items():
+                self._check(repr(name), values)
+            for span in spans(len(draws), rows):
+                count = span.stop - span.start
+                padded = span if count == rows else np.arange(rows) % count + span.start
+                inputs = jax.device_put(rows_of(moving, padded))
+                for batch, part in calls_for(batches):
+                    results = self._call(inputs, draws.numbers[padded], count, batch, is_summed)
+                    real = slice(len(batch)) if batch else ...
+                    for name, result in results.items():
+                        made = np.asarray(result)
+                        take(name, span, part, made[real] if is_summed else made[:count, real])
 
-    def totals(self, draws: DrawBlock, rows: int, batches: list[Batch]) -> Arrays:
-        results = self._allocate(batches)
-        with jax.enable_x64(self._has_x64):
-            for name, _, place, made in self._calls(draws, rows, batches, is_summed=True):
-                results[name][place] += made
-        return results
+    def _call(
+        self, inputs: Traced, numbers: np.ndarray, count: int, batch: Batch | None, is_summed: bool
+    ) -> Traced:
+        """For the first `count` of the draws. The others only give all calls one shape."""
+        keys = _keys(self._seed, numbers, batch.number if batch else 0)
+        data = batch.placed(self._padded) if batch else None
+        arguments = inputs, keys, np.int32(count), self._fixed, data, self.args
+        shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(data))
+        options = len(keys), is_summed, shapes, tuple(sorted(self._fixed)), self._signature
+        build = partial(self._compile, is_summed, *arguments)
+        remedy = "pass the data in `args` or `observations`" if self.is_from_user else None
+        return compiled_once(self._fingerprint, options, build, remedy)(*arguments)
 
 
 def _added(total: jax.Array, values: jax.Array, counts: jax.Array) -> jax.Array:

@@ -2,11 +2,21 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 from tracestore._utils.aliases import PyTree, Shape
-from tracestore._utils.templates import Get, Place
 from tracestore._utils.trees import Key, KeyPath, Outline, dotted
 from tracestore.store.read.omitted import NotKept
+
+
+class Place(NamedTuple):
+    """A variable, or the part of it that was one item of a tuple or a list."""
+
+    name: str
+    at: tuple[int, ...] = ()
+
+
+type Get = Callable[[Place], PyTree]
 
 
 def skeleton(
@@ -18,18 +28,20 @@ def skeleton(
     """A draw with a `Place` for each value. Variables may have been added or left out since."""
     kinds, root = dict(outline), dict[Key, PyTree]()
 
-    def holder(path: KeyPath) -> dict[Key, PyTree]:
+    def holder(path: KeyPath) -> dict[Key, PyTree] | None:
         node = root
         for key in path:
             node = node.setdefault(key, {})
             if not isinstance(node, dict):
-                return {}
+                return None
         return node
 
     for name, path in sorted(paths.items(), key=lambda pair: len(pair[1]) > 1):
         parent = holder(path[:-1])
-        is_shadowed = parent is not holder(path[:-1])  # by a variable of its container's name
-        (root if is_shadowed else parent)[name if is_shadowed else path[-1]] = Place(name)
+        if parent is None:  # a variable has the name of its container
+            root[name] = Place(name)
+        else:
+            parent[path[-1]] = Place(name)
     for path in kinds:
         holder(path)
 
@@ -53,33 +65,25 @@ def skeleton(
     return built(written | root, ())
 
 
-def filled(tree: PyTree, get: Get) -> PyTree:
+def filled(tree: PyTree, get: Get, on_demand: bool = False) -> PyTree:
+    """A skeleton with its values. With `on_demand`, a dict gets one only when asked for it."""
     if isinstance(tree, Place):
         return get(tree)
+    if isinstance(tree, dict) and on_demand:
+        return _OnDemand(tree, get)
     if isinstance(tree, dict):
         return type(tree)({key: filled(child, get) for key, child in tree.items()})
     if isinstance(tree, list | tuple):
-        return type(tree)([filled(child, get) for child in tree])
-    return tree
-
-
-def watched(tree: PyTree, get: Get) -> PyTree:
-    """As `filled`, but a dict gets a value only when it is asked for it."""
-    if isinstance(tree, dict):
-        return _OnDemand(tree, lambda child: watched(child, get))
-    if isinstance(tree, Place):
-        return get(tree)
-    if isinstance(tree, list | tuple):
-        return type(tree)([watched(child, get) for child in tree])
+        return type(tree)([filled(child, get, on_demand) for child in tree])
     return tree
 
 
 class _OnDemand(Mapping[Key, PyTree]):
-    def __init__(self, tree: dict[Key, PyTree], resolve: Callable[[PyTree], PyTree]) -> None:
-        self._tree, self._resolve = tree, resolve
+    def __init__(self, tree: dict[Key, PyTree], get: Get) -> None:
+        self._tree, self._get = tree, get
 
     def __getitem__(self, key: Key) -> PyTree:
-        return self._resolve(self._tree[key])
+        return filled(self._tree[key], self._get, on_demand=True)
 
     def __iter__(self) -> Iterator[Key]:
         return iter(self._tree)

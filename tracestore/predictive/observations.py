@@ -6,15 +6,15 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import dask
 import numpy as np
 
 from tracestore._utils.aliases import PyTree
 from tracestore._utils.tensors import is_torch, to_numpy
-from tracestore._utils.trees import map_leaves
+from tracestore._utils.trees import leaves_of, map_leaves
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.snapshots import LARGEST_COPY
 from tracestore.stats.engine.blocks import spans
@@ -28,56 +28,51 @@ class Batch:
     span: slice  # among all observations
     load: Callable[[], PyTree]
     is_held: bool  # whether the budget allows a copy of it to stay on a device
-    _placed: list[PyTree] = field(default_factory=list)
+    _placed: PyTree = None
 
     def __len__(self) -> int:
         return self.span.stop - self.span.start
 
     def placed(self, place: Callable[[PyTree], PyTree]) -> PyTree:
         """Its data as the function takes them."""
-        if self._placed:
-            return self._placed[0]
-        data = place(self.load())
-        self._placed = [data] if self.is_held else []
+        data = place(self.load()) if self._placed is None else self._placed
+        if self.is_held:
+            self._placed = data
         return data
 
 
-@dataclass(frozen=True)
-class Observations:
-    batches: list[Batch]
-
-    @classmethod
-    def of(cls, data: PyTree, batch_size: int | None = None, memory: int = 0) -> Self:
-        """From a tree of arrays with a row for each observation, or a loader of such trees."""
-        if is_torch(data, "utils.data.Dataset"):
-            data = sys.modules["torch"].utils.data.DataLoader(data, batch_size or _USUAL_ROWS)
-            batch_size = None
-        if is_torch(data, "utils.data.DataLoader") or isinstance(data, Iterator):
-            if batch_size is not None:
-                raise InvalidInputError("A loader has its own batches. Leave batch_size out.")
-            return cls(list(_gathered(_in_order(data), memory // 8)))
-        data = map_leaves(lambda leaf: leaf.detach() if is_torch(leaf) else to_numpy(leaf), data)
-        count, size = _measured(data)
-        if size <= LARGEST_COPY:  # the caller may fill the same arrays again
-            data = map_leaves(_copy, data)
-        if batch_size is None:
-            batch_size = math.ceil(count / math.ceil(count / _USUAL_ROWS))
-        elif not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise InvalidInputError(f"batch_size={batch_size!r} must be a whole number, 1 or more.")
-        return cls(
-            [
-                Batch(number, span, _holding(rows_of(data, span)), size <= memory)
-                for number, span in enumerate(spans(count, int(batch_size)))
-            ]
+def batches_of(data: PyTree, batch_size: int | None = None, memory: int = 0) -> list[Batch]:
+    """From a tree of arrays with a row for each observation, or a loader of such trees."""
+    if is_torch(data, "utils.data.Dataset"):
+        data = sys.modules["torch"].utils.data.DataLoader(data, batch_size or _USUAL_ROWS)
+        batch_size = None
+    if is_torch(data, "utils.data.DataLoader") or isinstance(data, Iterator):
+        if batch_size is not None:
+            raise InvalidInputError("A loader has its own batches. Leave batch_size out.")
+        return list(_gathered(_in_order(data), memory // 8))
+    data = map_leaves(lambda leaf: leaf.detach() if is_torch(leaf) else to_numpy(leaf), data)
+    arrays = leaves_of(data)
+    lengths = {tuple(array.shape[:1]) for array in arrays}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise InvalidInputError(
+            "Per-observation inputs need first axes of one length, above zero, but their shapes "
+            f"are {[tuple(array.shape) for array in arrays]}, in a {type(data).__name__}."
         )
+    count, size = len(arrays[0]), sum(array.nbytes for array in arrays)
+    if size <= LARGEST_COPY:  # the caller may fill the same arrays again
+        data = map_leaves(_copy, data)
+    if batch_size is None:
+        batch_size = math.ceil(count / math.ceil(count / _USUAL_ROWS))
+    elif not isinstance(batch_size, int | np.integer) or batch_size < 1:
+        raise InvalidInputError(f"batch_size={batch_size!r} must be a whole number, 1 or more.")
+    return [
+        Batch(number, span, _holding(rows_of(data, span)), is_held=size <= memory)
+        for number, span in enumerate(spans(count, int(batch_size)))
+    ]
 
-    @property
-    def count(self) -> int:
-        return self.batches[-1].span.stop
 
-    @property
-    def largest(self) -> Batch:
-        return max(self.batches, key=len)
+def count_of(batches: list[Batch]) -> int:
+    return sum(map(len, batches))
 
 
 def rows_of(data: PyTree, rows: slice | np.ndarray) -> PyTree:
@@ -92,24 +87,6 @@ def _copy(leaf: Any) -> Any:
     if is_torch(leaf):
         return leaf.detach().clone()
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-
-def _leaves(data: PyTree) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, data)
-    return found
-
-
-def _measured(data: PyTree) -> tuple[int, int]:
-    """The rows, and their bytes."""
-    arrays = _leaves(data)
-    lengths = {tuple(array.shape[:1]) for array in arrays}
-    if len(lengths) != 1 or lengths & {(), (0,)}:
-        raise InvalidInputError(
-            "Per-observation inputs need first axes of one length, above zero, but their shapes "
-            f"are {[tuple(array.shape) for array in arrays]}, in a {type(data).__name__}."
-        )
-    return len(arrays[0]), sum(array.nbytes for array in arrays)
 
 
 def _in_order(loader: Any) -> Iterator[PyTree]:
@@ -142,7 +119,7 @@ def _gathered(loader: Iterable[PyTree], room: int) -> Iterator[Batch]:
     start, file = 0, None
     for number, data in enumerate(loader):
         data = map_leaves(_copy, data)  # a view would bring all of its data set into the file
-        leaves = _leaves(data)
+        leaves = leaves_of(data)
         arrays = [leaf for leaf in leaves if getattr(leaf, "ndim", 0)]
         rows = len(arrays[0] if arrays else leaves)  # which are then texts
         room -= sum(array.nbytes for array in arrays)

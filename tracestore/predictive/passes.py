@@ -4,6 +4,7 @@ import itertools
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from functools import lru_cache, partial
 
 import numpy as np
@@ -22,59 +23,56 @@ def block_bytes(memory: int) -> int:
     return min(LARGEST_BLOCK, memory // (4 * cores()))
 
 
+@dataclass(eq=False)
 class Pass:
     """Blocks end on the chunks of the largest variable. What others leave over is kept a while.
 
-    Args:
-        made: Bytes that are made of each draw, and held beside it.
-        is_repeated: Whether blocks are read many times. The variables must then fit `cache_bytes`.
-        is_on_device: Whether the cores are free to read one block while another is computed.
-
     Attributes:
-        edges: Of the blocks, along chains and along draws.
+        spans: Of the blocks, along chains and along draws.
         rows: The draws in the largest block, and `fitting` those that a block would ideally have.
         turns: Held while a block is, as large ones may not all fit at once.
     """
 
-    def __init__(
-        self,
-        posterior: Posterior,
-        names: Sequence[str],
-        memory: int,
-        made: int = 0,
-        is_repeated: bool = False,
-        is_on_device: bool = False,
-    ) -> None:
-        self._given = posterior, names, memory, made, is_repeated, is_on_device
-        self._posterior, (chains, draws) = posterior, posterior.shape
-        names = [name for name in names if name not in posterior.fixed]
+    posterior: Posterior
+    names: Sequence[str]
+    memory: int
+    made: int = 0  # bytes that are made of each draw, and held beside it
+    is_repeated: bool = False  # if blocks are read many times, all must fit `cache_bytes`
+    is_on_device: bool = False  # the cores are then free to read one block during another
+
+    def __post_init__(self) -> None:
+        posterior, memory, made = self.posterior, self.memory, self.made
+        chains, draws = posterior.shape
+        names = [name for name in self.names if name not in posterior.fixed]
         read = posterior.draw_bytes(names)
         size = max(1, read + made)
         self.fitting = most = max(1, block_bytes(memory) // size)
         largest = max(names, key=lambda name: posterior.draw_bytes([name]), default=None)
-        stored, abreast = posterior.edges(largest), 1
+        stored, side_by_side = posterior.edges(largest), 1
         if made <= read or _rows(stored) * read > cache_bytes(memory):
+            # To keep a chunk whole, a block may outgrow one core's share of the budget.
             few = min(FEW_DRAWS, max(memory, LARGEST_BLOCK) // size) if made <= read else 1
             most = max(most, memory // 2 // size, few)
-            abreast = min(_longest(stored[0]), most)
-        by_draw = _regrouped(stored[1], self.fitting // abreast, most // abreast)
+            side_by_side = min(_longest(stored[0]), most)
+        by_draw = _regrouped(stored[1], self.fitting // side_by_side, most // side_by_side)
         together = min(self.fitting // draws, chains // _MOST_CHAIN_BLOCKS)
-        self.edges = _regrouped(stored[0], together, max(abreast, together)), by_draw
-        self.rows = _rows(self.edges)
-        least = 2 if is_on_device else 1
+        edges = _regrouped(stored[0], together, max(side_by_side, together)), by_draw
+        self.spans = [[slice(*pair) for pair in itertools.pairwise(axis)] for axis in edges]
+        self.rows = _rows(edges)
+        least = 2 if self.is_on_device else 1
         self.turns = threading.Semaphore(max(least, memory * 3 // 4 // (self.rows * size)))
-        room = cache_bytes(2 * (memory - self.rows * read))
-        self._pages = self._paged(names, room, is_repeated)
+        self._pages = self._paged(names, edges, room=cache_bytes(2 * (memory - self.rows * read)))
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Pass, self._given
+        return Pass, tuple(getattr(self, field.name) for field in fields(self))
 
-    def _paged(self, names: Sequence[str], room: int, is_repeated: bool) -> dict[str, "_Pages"]:
-        posterior, wanted, found = self._posterior, [], {}
+    def _paged(self, names: list[str], blocks: Sequence[Edges], room: int) -> dict[str, "_Pages"]:
+        posterior, is_repeated = self.posterior, self.is_repeated
+        wanted, found = [], {}
         for name in names:
             stored = posterior.edges(name)
-            if is_repeated or any(map(_cuts_through, self.edges, stored)):
-                pairs = zip(stored, self.edges, strict=True)
+            if is_repeated or any(map(_cuts_through, blocks, stored)):
+                pairs = zip(stored, blocks, strict=True)
                 edges = [_regrouped(own, _longest(ours), own[-1]) for own, ours in pairs]
                 wanted.append((_rows(edges) * posterior.draw_bytes([name]), name, edges))
         for served, (size, name, edges) in enumerate(sorted(wanted)):
@@ -85,17 +83,15 @@ class Pass:
                 room -= count * size
         return found
 
-    @property
-    def spans(self) -> list[list[slice]]:
-        return [[slice(*pair) for pair in itertools.pairwise(each)] for each in self.edges]
-
     def block(self, chains: slice, draws: slice) -> DrawBlock:
-        return DrawBlock(self._posterior, chains, draws, self._read)
+        block = DrawBlock(self.posterior, chains, draws, self._read)
+        block.usual_length = max(self.rows, len(block))
+        return block
 
     def _read(self, name: str, chains: slice, draws: slice, room: np.ndarray | None) -> np.ndarray:
         if name in self._pages:
             return self._pages[name](chains, draws, room=room)
-        return self._posterior.read(name, chains, draws, room)
+        return self.posterior.read(name, chains, draws, room)
 
 
 def cache_bytes(memory: int) -> int:

@@ -4,17 +4,18 @@ import functools
 import operator
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tracestore._utils.aliases import PyTree
 from tracestore._utils.sizes import parse_memory
-from tracestore._utils.templates import Get, Place, Template
 from tracestore.errors import InvalidInputError, _warn
 from tracestore.predictive.inputs import DrawBlock, Posterior
-from tracestore.predictive.nesting import filled
+from tracestore.predictive.nesting import Get, Place, filled
 from tracestore.predictive.passes import Pass
+from tracestore.predictive.templates import Template, template_for
 from tracestore.stats.aliases import Data
 
 
@@ -59,17 +60,16 @@ def draws(
     posterior = Posterior.of(idata, group)
     if posterior.is_weighted:
         _warn("These draws are weighted, and come without their weights. Take the posterior.")
-    template = posterior.template(like, is_partial=partial, training=training)
+    template = template_for(like, posterior, is_partial=partial, training=training)
     return DrawSequence(posterior, template, budget, np.arange(np.prod(posterior.shape)))
 
 
+@dataclass(eq=False)
 class DrawSequence(Sequence[PyTree]):
-    def __init__(
-        self, posterior: Posterior, template: Template | None, memory: int, chosen: np.ndarray
-    ) -> None:
-        """`chosen` counts through all chains and draws of the posterior."""
-        self._posterior, self._template, self._memory = posterior, template, memory
-        self._chosen, self._shape = chosen, posterior.shape
+    _posterior: Posterior
+    _template: Template | None
+    _memory: int
+    _chosen: np.ndarray  # counts through all chains and draws of the posterior
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -86,7 +86,7 @@ class DrawSequence(Sequence[PyTree]):
             chosen = self._chosen[operator.index(key)]
         else:
             raise IndexError(f"There are {len(self)} draws, so none is number {key}.")
-        part = DrawSequence(self._posterior, self._template, self._memory, chosen.reshape(-1))
+        part = replace(self, _chosen=chosen.reshape(-1))
         return part if chosen.ndim else next(iter(part))
 
     def mean(self) -> PyTree:
@@ -95,11 +95,11 @@ class DrawSequence(Sequence[PyTree]):
         if not len(self) or posterior.is_weighted:
             raise InvalidInputError("A mean needs some draws, which count equally.")
         for block in self.blocks():
-            for name in block.used:
-                if block[name].dtype.kind in "fc" and name not in posterior.fixed:
-                    wide = np.result_type(block[name], np.float64)
+            for name, array in block.arrays.items():
+                if array.dtype.kind in "fc" and name not in posterior.fixed:
+                    wide = np.result_type(array, np.float64)
                     total = totals.setdefault(name, np.zeros(posterior.shapes[name], wide))
-                    for values in block[name]:
+                    for values in array:
                         total += values
 
         def get(place: Place) -> np.ndarray:
@@ -110,7 +110,7 @@ class DrawSequence(Sequence[PyTree]):
         return self._item(get)
 
     def _by_chain(self, chain: Any, draw: Any) -> np.ndarray:
-        chains = self._chosen // self._shape[1]
+        chains = self._chosen // self._posterior.shape[1]
         counts = {len(each) for each in _runs(chains, chains)}
         if len(counts) != 1:
             raise InvalidInputError("[chain, draw] needs the same number of draws of each chain.")
@@ -130,7 +130,7 @@ class DrawSequence(Sequence[PyTree]):
                     yield self._item(functools.partial(block.value, row))
 
     def blocks(self) -> Iterator[DrawBlock]:
-        chains, numbers = np.divmod(self._chosen, self._shape[1])
+        chains, numbers = np.divmod(self._chosen, self._posterior.shape[1])
         for chain, wanted in zip(_runs(chains, chains), _runs(numbers, chains), strict=True):
             posterior = self._posterior.part(chain[0], wanted)
             names = self._template.needed if self._template else [*posterior.shapes]

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tracestore._utils.references import (
+from tracestore._utils.tensors import is_torch
+from tracestore.errors import InvalidInputError
+from tracestore.predictive.references import (
     Reached,
     globals_of,
     is_installed,
@@ -18,8 +20,6 @@ from tracestore._utils.references import (
     reachable,
     rebuilt,
 )
-from tracestore._utils.tensors import is_torch
-from tracestore.errors import InvalidInputError
 
 LARGEST_COPY = 16 * 2**20  # a loop of predictions must not hold a data set once for each
 

@@ -1,21 +1,20 @@
 """Running a user's torch function on a block of draws."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from tracestore._utils.aliases import PyTree
-from tracestore._utils.templates import Place
 from tracestore._utils.tensors import to_numpy, to_torch
-from tracestore._utils.trees import map_leaves
+from tracestore._utils.trees import leaves_of, map_leaves
 from tracestore._utils.workers import Pool
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.aliases import Arrays
 from tracestore.predictive.evaluators import NumpyEvaluator
 from tracestore.predictive.inputs import DrawBlock
+from tracestore.predictive.nesting import Place
 from tracestore.predictive.observations import Batch
 
 try:
@@ -27,34 +26,35 @@ except ModuleNotFoundError as error:
 _caller = Pool(1)
 
 
-@dataclass(eq=False, repr=False)
 class TorchEvaluator(NumpyEvaluator):
     """Dropout takes no generator, so calls that take turns seed torch's own, and put it back."""
 
     def __post_init__(self, example: Batch | None) -> None:
         """The device is that of `like`, or else of the observations or the arguments."""
-        given: list[PyTree] = [*self.args]
-        map_leaves(given.append, example.load() if example else {})
+        given = [*self.args, *leaves_of(example.load() if example else {})]
         devices = [each.device for each in given if torch.is_tensor(each) and not each.is_cpu]
         own = self.template and self.template.device
         self._device = own or next(iter(devices), torch.device("cpu"))
         self.is_on_device = self._device.type != "cpu"
         super().__post_init__(example)
 
-    def _in_turn(self, work: Callable[[], None], takes_turns: bool) -> None:
-        call = partial(super()._in_turn, work, takes_turns)
-        if takes_turns:
-            _caller.run(call)
-        else:
-            call()
+    def _in_turn[T](self, work: Callable[[], T], takes_turns: bool) -> T:
+        def without_gradients() -> T:
+            devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+            with torch.no_grad(), torch.random.fork_rng(devices, enabled=self.overlap_from > 0):
+                return work()
 
-    def _check_trial(self, made: Arrays, first: DrawBlock, example: Batch | None) -> None:
+        call = partial(super()._in_turn, without_gradients, takes_turns)
+        return _caller.run(call) if takes_turns else call()
+
+    def _try(self, first: DrawBlock, example: Batch | None) -> Arrays:
         """Results that stay the same to the bit under other weights are not those of a draw."""
+        made = super()._try(first, example)
         moving = self.template.needed if self.template else []
         are_real = any(self.posterior.dtypes[name].kind == "f" for name in moving)
         reals = [x[np.isfinite(x)][:4096] for x in made.values() if x.dtype.kind == "f"]
         if not (self.template and are_real and any(len(np.unique(x % 1)) > 2 for x in reals)):
-            return  # classes, scores and counts may well stay the same
+            return made  # classes, scores and counts may well stay the same
 
         def shifted(place: Place) -> np.ndarray:
             value = first.taken(0, place)
@@ -72,12 +72,7 @@ class TorchEvaluator(NumpyEvaluator):
                 "Let it call the network that it is given, not the model. If it does, pass a like "
                 "without the wrapper or hook that brings in weights from elsewhere."
             )
-
-    @contextmanager
-    def _setting(self) -> Iterator[None]:
-        devices = range(torch.cuda.device_count() * torch.cuda.is_initialized())
-        with torch.no_grad(), torch.random.fork_rng(devices, enabled=self.overlap_from > 0):
-            yield
+        return made
 
     def _value(self, draws: DrawBlock, row: int, place: Place) -> torch.Tensor:
         return to_torch(np.asarray(draws.value(row, place))).to(self._device)

@@ -33,7 +33,7 @@ def write_safetensors(draws: DrawSet, folder: Path, memory: int, overwrite: bool
             for row in range(len(block)):
                 chain, draw = next(places)
                 prefix = f"chain-{chain:0{digits[0]}}-" if chains > 1 else ""
-                arrays = {name: np.asarray(block[name][row], order="C") for name in block.used}
+                arrays = {name: np.asarray(block[name][row], order="C") for name in block.arrays}
                 try:
                     save_file(arrays, scratch / "draw", {"format": "pt"})
                 except SafetensorError as error:

@@ -30,7 +30,7 @@ def folded_mean(
 ) -> da.Array:
     """Of real numbers. Sums are in float64, so the size of the blocks hardly shows.
 
-    `summed` gives the same blocks, each as its `Sum` over chains and draws, if that costs less.
+    `summed` gives blocks that are each a `Sum` over their chains and draws, if that costs less.
     """
     axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim)
     kept = [each for each in range(array.ndim) if each not in axes]
@@ -44,7 +44,7 @@ def folded_mean(
         tasks[key] = Task(key, *call)  # type: ignore[arg-type]
         return TaskRef(key)
 
-    for index in np.ndindex(array.numblocks):
+    for index in np.ndindex(source.numblocks):
         part = TaskRef((source.name, *index))
         if source is array:
             part = task((f"part-{name}", *index), block_sum, part, axes, skips_nan)

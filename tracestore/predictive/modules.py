@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from tracestore._utils.aliases import PyTree
-from tracestore._utils.references import leading_to, reachable, rebuilt
 from tracestore._utils.tensors import is_torch
 from tracestore.errors import InvalidInputError
+from tracestore.predictive.references import leading_to, reachable, rebuilt
 
 
 class BlankModule:
