@@ -106,7 +106,7 @@ def _blocks(
     tasks: dict[Any, Any] = {node.key: node for node in (shared, *data)}
     for index in np.ndindex(*map(len, chunks)):
         key, chains, draws = (name, *index), spans[0][index[0]], spans[1][index[1]]
-        batches = TaskRef(data[index[2]].key) if columns else []
+        batches: object = TaskRef(data[index[2]].key) if columns else []
         tasks[key] = Task(key, compute, TaskRef(shared.key), batches, chains, draws)
     return da.Array(tasks, name, tuple(chunks), meta=np.empty((0,) * len(chunks), object))
 
