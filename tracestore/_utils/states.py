@@ -21,6 +21,7 @@ from tracestore._utils.tensors import (
     is_on_jax_gpu,
     is_torch,
     without_keys,
+    wrapper_for,
 )
 from tracestore._utils.trees import children_of, registered
 from tracestore.errors import InvalidInputError
@@ -191,15 +192,13 @@ class PlainState:
         elif values is None:
             return None
         blank = torch.empty_like(piece, device="meta")
-        if is_torch(tensor, "nn.Parameter") and not spread:
-            blank = torch.nn.Parameter(blank, requires_grad=False)
+        if not spread:
+            blank = wrapper_for(tensor)(blank)
         blank.requires_grad_(tensor.requires_grad)
         return SavedTensor(blank, values, str(piece.device), spread)
 
     def _tensor(self, tensor: PyTree) -> PyTree:
-        made = tensor.detach().clone()
-        if is_torch(tensor, "nn.Parameter"):
-            made = sys.modules["torch"].nn.Parameter(made, requires_grad=False)
+        made = wrapper_for(tensor)(tensor.detach().clone())
         vars(made).update(self._items(attributes_of(tensor), is_field=False))
         return made.requires_grad_(tensor.requires_grad)
 

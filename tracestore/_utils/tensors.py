@@ -24,7 +24,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def base_weights(module: PyTree) -> list[PyTree]:
-    """Those of a module that are frozen, or all if none is."""
+    """A module's frozen weights, or all its weights if none is frozen."""
     weights = list(module.parameters())
     return [each for each in weights if not each.requires_grad] or weights
 

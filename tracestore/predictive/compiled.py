@@ -30,7 +30,7 @@ _lock = threading.RLock()
 
 
 class Fingerprint(NamedTuple):
-    """The first two are the same in every process for the same program."""
+    """Its two digests are the same in every process for the same program."""
 
     structure: str
     with_constants: str
@@ -40,7 +40,8 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint(closed_jaxpr: Program) -> Fingerprint:
-    structure, with_constants = (walk := _Walk()).of(closed_jaxpr)
+    walk = _Walk()
+    structure, with_constants = walk.of(closed_jaxpr)
     return Fingerprint(
         structure.hex(),
         with_constants.hex(),
@@ -79,7 +80,7 @@ def compiled_once[T](
         return _programs[key]
 
 
-type _Pair = tuple[bytes, bytes]
+type _Pair = tuple[bytes, bytes]  # hashes without the values of constants, and with them
 
 
 def _hashed(*parts: object) -> bytes:
@@ -135,7 +136,8 @@ class _Walk:
             made = _joined((equation.primitive.name, names), [*inputs, *map(read, equation.invars)])
             for position, variable in enumerate(equation.outvars):
                 known[variable] = _joined((position, str(variable.aval)), [made])
-            effects += [made] * bool(equation.effects)
+            if equation.effects:
+                effects.append(made)
         signature = [str(variable.aval) for variable in jaxpr.invars]
         return _joined(signature, [*map(read, jaxpr.outvars), *effects])
 

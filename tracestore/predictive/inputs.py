@@ -103,7 +103,7 @@ class Posterior:
         return cls(xr.Dataset(coords={"chain": [0], "draw": np.arange(checked_draws(draws))}))
 
     def draw_bytes(self, names: Iterable[str]) -> int:
-        """Those that each draw adds."""
+        """The bytes of one draw of these variables. Fixed ones cost nothing."""
         moving = (name for name in names if name not in self.fixed)
         return sum(math.prod(self.shapes[name]) * self.dtypes[name].itemsize for name in moving)
 

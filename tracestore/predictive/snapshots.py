@@ -54,7 +54,7 @@ class Snapshot:
         return _Guarded(function, pinned) if pinned else function, args
 
     def _with_own_variables(self) -> Any:
-        """Except those that the trial has changed."""
+        """The function and its arguments with copies of all that the trial has left unchanged."""
         copies = {id(x): kept for x, kept in self._arrays if x.tobytes() == kept.tobytes()}
         copies |= {id(x): x.clone() for x, version in self._tensors if x._version == version}
         holders = (value for value, _ in self._graph.values() if isinstance(value, dict | set))
@@ -96,7 +96,7 @@ def _namespace(holder: Any) -> dict[Any, Any]:
 
 
 def _variables_of(holder: Any) -> dict[Any, Any]:
-    """Those that a loop may bind anew between predictions. In a container, a number may count."""
+    """The variables that a loop may bind anew. A container's numbers may be mere counters."""
     if isinstance(holder, FunctionType):
         assigned = globals_of(holder, "STORE_GLOBAL")
         return {name: value for name, value in globals_of(holder).items() if name not in assigned}
