@@ -88,7 +88,7 @@ def test_a_run_that_has_the_centred_intercept_goes_on_with_it(tmp_path, monkeypa
     model, trace = bambi.Model("y ~ x", ROWS), ts.ZarrTrace(tmp_path, resume=True)
     short = FIT | {"tune": 15, "chains": 1, "inference_method": "pymc"}
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("tracestore.samplers.pymc.recording.bambi._shifts_of", lambda _: {})
+        earlier_release.setattr("tracestore.samplers.pymc.centring._shifts_of", lambda _: {})
         model.fit(trace=trace, **short | {"draws": 10})
     with pytest.warns(ts.TraceWarning, match="Intercept is that of the centred predictors"):
         returned = model.fit(trace=trace, **short | {"draws": 20})

@@ -301,7 +301,7 @@ def test_labels_and_another_backend_are_honoured(idata):
         ("sample", {"nuts_sampler": "numpyro", "step_scale": 1}, "nuts_sampler='numpyro'"),
         ("sample", {"keep_warning_stat": True}, "keep_warning_stat"),
         ("sample", {"idata_kwargs": {"sample_dims": ["s"]}}, "sample_dims"),
-        ("sample", {"idata_kwargs": {"log_prior": ["y"]}}, "Choose log_prior"),
+        ("sample", {"idata_kwargs": {"log_prior": ["y"]}}, "log_prior in idata_kwargs has"),
         ("sample", {"idata_kwargs": {"log_likelihood": True}, "var_names": ["a", "b"]}, "sigma"),
         ("sample", {"trace": "run"}, r"ts.ZarrTrace\('run'\)"),
     ],

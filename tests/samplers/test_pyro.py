@@ -153,3 +153,14 @@ def test_another_start_is_named_and_a_refusal_changes_nothing(tmp_path):
     assert (same._t, same.initial_params) == (0, None)
     _, whole = run(ts.ZarrTrace(tmp_path / "b"), kernel(), **options)
     assert_array_equal(run(trace, same, **options)[1].posterior["z"], whole.posterior["z"])
+
+
+def test_a_factor_in_save_params_is_refused_before_sampling(tmp_path):
+    def with_factor():
+        pyro.factor("penalty", -(pyro.sample("x", pyro.distributions.Normal(0.0, 1.0)) ** 2))
+
+    trace = ts.ZarrTrace(tmp_path / "run")
+    mcmc = MCMC(pyro.infer.NUTS(with_factor), 5, trace=trace, save_params=["x", "penalty"])
+    with pytest.raises(InvalidInputError, match=r"save_params has \['penalty'\]"):
+        mcmc.run()
+    assert not (tmp_path / "run").exists()

@@ -50,8 +50,7 @@ def _refusing_a_trace(function: Callable[..., object], remedy: str) -> Callable[
 def _handed_over(method: Callable[..., object]) -> Callable[..., object]:
     @wraps(method)
     def handed_over(*args: object, **options: object) -> object:
-        ours = getattr(import_module(f"{_ADAPTER}.bambi_calls"), method.__name__)
-        return ours(method, *args, **options)
+        return import_module(f"{_ADAPTER}.bambi_calls").call(method, args, options)
 
     return handed_over
 

@@ -109,7 +109,7 @@ def test_a_run_without_points_is_checked_against_its_draws(tmp_path, name):
 
 
 def test_a_run_without_points_or_density_says_so_and_keeps_its_old_refusals(tmp_path, monkeypatch):
-    visits = require("tracestore.samplers.pymc.recording.visits").Visits
+    visits = require("tracestore.samplers.pymc.probes").Visits
     monkeypatch.setattr(visits, "with_newest", lambda *_: [])  # as in earlier releases
     models.pymc_slice(ts.ZarrTrace(tmp_path), 6)
     change_manifest(tmp_path, lambda body: body.pop("probes"))

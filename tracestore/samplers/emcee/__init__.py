@@ -1,7 +1,6 @@
 """A backend for emcee: `EnsembleSampler(..., backend=Backend(trace))`."""
 
 import threading
-from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -9,17 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tracestore._utils.aliases import Json, PyTree
+from tracestore._utils.aliases import PyTree
 from tracestore.adapter import Run, Writer, ZarrTrace
 from tracestore.errors import InvalidInputError, RunExistsError, _needs_extra, _warn
-from tracestore.formats.importers.arrays.emcee_hdf5 import blob_fields
 
 with _needs_extra("emcee"):
     import emcee
 
-from tracestore.samplers.emcee.moves import Moves, calling_sampler
-from tracestore.samplers.emcee.probes import probe_of
-from tracestore.samplers.emcee.reading import Snapshot
+from tracestore.samplers.emcee.resuming import Caller, Moves, caller_of, probe_of
+from tracestore.samplers.emcee.stored import Stored, checkpoint
 from tracestore.samplers.emcee.walker_schema import ParameterNames, WalkerSchema, columns_by_name
 
 __all__ = ["Backend"]
@@ -75,22 +72,22 @@ class Backend(emcee.backends.Backend):
     def initialized(self) -> bool:
         """Whether there is a run to go on with, so that emcee does not call `reset`."""
         may_continue = self.read_only or self._trace.settings.resume
-        return bool(self._started or self._writer or (may_continue and self._snapshot()))
+        return bool(self._started or self._writer or (may_continue and self._stored()))
 
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of walkers and of parameters."""
         if self._started:
             return self._started
-        stored = self._stored()
-        return stored.nwalkers, stored.layout.ndim
+        stored = self._with_steps()
+        return stored.nwalkers, stored.schema.ndim
 
     @property
     def iteration(self) -> int:
         """The number of stored steps."""
         if self._writer:
             return self._writer.n_draws
-        stored = self._snapshot()
+        stored = self._stored()
         return stored.iteration if stored else 0
 
     @property
@@ -98,13 +95,13 @@ class Backend(emcee.backends.Backend):
         """How many proposals each walker has accepted, over the stored steps."""
         if self._writer and self._counted == self._writer.n_draws:  # or an interrupt came between
             return self._accepted + (self._before.accepted() if self._before else 0)
-        stored = self._snapshot()
+        stored = self._stored()
         return stored.accepted() if stored else np.zeros(self.shape[0])
 
     @property
     def random_state(self) -> Any:
         """The state of emcee's generator after the last step, or None before the first."""
-        stored = self._snapshot()
+        stored = self._stored()
         return stored.latest_state()[1]["random_state"] if stored else None
 
     def has_blobs(self) -> bool:
@@ -114,16 +111,12 @@ class Backend(emcee.backends.Backend):
             False too while there are no steps.
 
         Example:
-            >>> import emcee, numpy as np, tracestore as ts
             >>> from tracestore.samplers.emcee import Backend
-            >>> backend = Backend(ts.ZarrTrace("run"))
-            >>> sampler = emcee.EnsembleSampler(4, 1, lambda x: -x @ x / 2, backend=backend)
-            >>> state = sampler.run_mcmc(np.random.randn(4, 1), 20)
-            >>> backend.has_blobs()
+            >>> Backend("run").has_blobs()
             False
         """
-        stored = self._snapshot()
-        return stored is not None and stored.layout.blobs is not None
+        stored = self._stored()
+        return stored is not None and stored.schema.blobs is not None
 
     def reset(self, nwalkers: int, ndim: int) -> None:
         """Start empty. Steps from an earlier program go only if the trace has `overwrite=True`.
@@ -152,12 +145,12 @@ class Backend(emcee.backends.Backend):
                 "Reset only `if not backend.iteration`, or pass overwrite=True."
             )
         shape = int(nwalkers), int(ndim)
-        layout = self._new_layout(shape[1])
-        layout.check(self._trace.path)
+        schema = self._new_schema(shape[1])
+        schema.check(self._trace.path)
         self.close()
         is_afresh = settings.overwrite or self._is_replacing or (self._started and self.iteration)
         existing = "overwrite" if is_afresh else "refuse"
-        self._run = self._begin(shape[0], layout, None, existing=existing)
+        self._run = self._begin(shape[0], schema, None, existing=existing)
         self._started = shape
 
     def grow(self, ngrow: int, blobs: np.ndarray | None) -> None:
@@ -184,23 +177,23 @@ class Backend(emcee.backends.Backend):
         self.close()
         if not self.initialized:
             raise InvalidInputError(f"{self._trace.path}: call reset(nwalkers, ndim) first.")
-        stored = self._snapshot()
+        stored = self._stored()
         if ngrow <= 0 and stored is None:
             return
         nwalkers, ndim = self.shape
-        layout = self._new_layout(ndim, stored.layout if stored else None)
+        schema = self._new_schema(ndim, stored.schema if stored else None)
         if blobs is not None:
-            layout = replace(layout, blobs=np.dtype((blobs.dtype, blobs.shape[1:])))
-        layout.check(self._trace.path)
+            schema = replace(schema, blobs=np.dtype((blobs.dtype, blobs.shape[1:])))
+        schema.check(self._trace.path)
         stop = max(ngrow, 0) + (stored.iteration if stored else 0)
-        caller = calling_sampler(self)
-        last = self.get_last_sample() if caller and stored else None
-        probes = [probe_of(caller[0], caller[1].coords, last)] if caller else []
-        moves, saved = self._moves_to_resume(stored) if ngrow > 0 else (None, ())
+        caller = caller_of(self)
+        last = stored.last_sample() if caller and stored else None
+        probes = [probe_of(caller, last)] if caller else []
+        moves, saved = self._moves_to_resume(caller, stored) if caller and ngrow > 0 else (None, ())
         # A run whose checkpoint was lost goes on from its last step, with fresh random numbers.
         run = self._begin(
             nwalkers,
-            layout,
+            schema,
             stop,
             probes=probes,
             existing="overwrite" if self._is_replacing else "resume",
@@ -212,7 +205,7 @@ class Backend(emcee.backends.Backend):
         if moves:
             moves.restore(saved)
         self._run, self._stop, self._moves = run, stop, moves
-        self._layout, self._before, self._accepted = layout, stored, np.zeros(nwalkers)
+        self._schema, self._before, self._accepted = schema, stored, np.zeros(nwalkers)
         self._counted = self._writer.n_draws
         self._key = self._key[0], threading.get_ident()
         _writing[self._key] = self
@@ -245,17 +238,10 @@ class Backend(emcee.backends.Backend):
                 f"{self._trace.path}: the backend was closed while emcee was sampling. "
                 "Go on with a new call of run_mcmc or sample."
             )
-        values = self._layout.variables(state.coords, state.blobs)
-        stats = {"lp": np.asarray(state.log_prob, self._layout.dtype), "accepted": accepted}
-        more: Json = {}
-        if moves := self._moves and self._moves.state():
-            more["moves"] = moves
-        is_spared = bool(self._trace.settings.keep)
-        if is_spared or self._layout.dtype.itemsize < state.coords.itemsize:  # not stored whole
-            more |= {"chain": state.coords, "log_prob": state.log_prob}
-        if is_spared and state.blobs is not None:
-            more["blob_fields"] = dict(blob_fields(state.blobs))
-        saved = {"random_state": state.random_state, **more} if more else state.random_state
+        values = self._schema.variables(state.coords, state.blobs)
+        stats = {"lp": np.asarray(state.log_prob, self._schema.dtype), "accepted": accepted}
+        moves = self._moves.state() if self._moves else None
+        saved = checkpoint(state, moves, self._schema.dtype, bool(self._trace.settings.keep))
         writer.append(values, stats, state=saved)
         self._accepted += accepted
         self._counted += 1
@@ -309,8 +295,8 @@ class Backend(emcee.backends.Backend):
         """
         if name not in ("chain", "log_prob", "blobs"):
             raise InvalidInputError(f"{name!r} is not one of 'chain', 'log_prob' and 'blobs'.")
-        stored = self._stored()
-        if name == "blobs" and stored.layout.blobs is None:
+        stored = self._with_steps()
+        if name == "blobs" and stored.schema.blobs is None:
             return None
         values = stored.read(name, _steps(discard, thin))
         return values.reshape(len(values) * stored.nwalkers, *values.shape[2:]) if flat else values
@@ -333,20 +319,7 @@ class Backend(emcee.backends.Backend):
             >>> np.array_equal(backend.get_last_sample().coords, state.coords)
             True
         """
-        stored, saved = self._stored().latest_state()
-
-        def last(name: str) -> np.ndarray:
-            if name in saved:
-                return saved[name]
-            if name == "blobs" and "blob_fields" in saved:
-                blobs = np.zeros(stored.nwalkers, stored.layout.blobs)
-                for key, field in blob_fields(blobs):
-                    field[...] = saved["blob_fields"][key]
-                return blobs
-            return stored.read(name, slice(-1, None))[0]
-
-        blobs = None if stored.layout.blobs is None else last("blobs")
-        return emcee.State(last("chain"), last("log_prob"), blobs, saved["random_state"])
+        return self._with_steps().last_sample()
 
     def get_autocorr_time(
         self, discard: int = 0, thin: int = 1, c: float = 5, tol: float = 50, quiet: bool = False
@@ -376,13 +349,13 @@ class Backend(emcee.backends.Backend):
             >>> backend.get_autocorr_time(quiet=True).shape
             (1,)
         """
-        return thin * self._stored().integrated_time(_steps(discard, thin), c, tol, quiet)
+        return thin * self._with_steps().integrated_time(_steps(discard, thin), c, tol, quiet)
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._snapshot()  # the copy reads from disk, so commit
+        self._stored()  # the copy reads from disk, so commit
         return {**vars(self), "_writer": None, "_moves": None}
 
     @property
@@ -390,48 +363,46 @@ class Backend(emcee.backends.Backend):
         """Steps that `reset` discarded stay on disk until new ones are committed."""
         return self._run is not None and self._run.is_pending
 
-    def _snapshot(self) -> Snapshot | None:
+    def _stored(self) -> Stored | None:
         if self._writer:
             self._writer.commit()
-        return None if self._is_replacing else Snapshot.take(self._trace)
+        return None if self._is_replacing else Stored.take(self._trace)
 
-    def _stored(self) -> Snapshot:
-        if stored := self._snapshot():
+    def _with_steps(self) -> Stored:
+        if stored := self._stored():
             return stored
         raise _NoStepsError(
             f"{self._trace.path} has no steps yet. Run the sampler with store=True."
         )
 
-    def _moves_to_resume(self, stored: Snapshot | None) -> tuple[Moves | None, Sequence[PyTree]]:
+    def _moves_to_resume(self, caller: Caller, stored: Stored | None) -> tuple[Moves, PyTree]:
         """The caller's moves, and the state to put back on them. Nothing is changed yet."""
-        if (caller := calling_sampler(self)) is None:
-            return None, ()
-        moves, path = Moves(caller[0]), self._trace.path
+        moves, path = Moves(caller.sampler), self._trace.path
         if self._moves and self._moves.are(moves):
             return self._moves, ()
         if stored is None:
             return moves, ()
-        last, start = self.get_last_sample().coords, caller[1].coords
-        if not np.array_equal(last, start.astype(last.dtype)):
+        last = stored.last_sample().coords
+        if not np.array_equal(last, caller.start.astype(last.dtype)):
             _warn(
                 f"{path}: the initial state differs from the last of its {stored.iteration} steps, "
                 "so the chains jump there. To go on from that step, use run_mcmc(None, n)."
             )
         return moves, moves.check(stored.latest_state()[1].get("moves"), path)
 
-    def _new_layout(self, ndim: int, stored: WalkerSchema | None = None) -> WalkerSchema:
+    def _new_schema(self, ndim: int, stored: WalkerSchema | None = None) -> WalkerSchema:
         """What the constructor left open follows the run that is being continued."""
         default = stored or WalkerSchema(ndim, None, np.dtype(float))
         dtype = default.dtype if self._dtype is None else self._dtype
         return WalkerSchema(ndim, self._names or default.names, dtype)
 
-    def _begin(self, nwalkers: int, layout: WalkerSchema, steps: int | None, **options: Any) -> Run:
+    def _begin(self, nwalkers: int, schema: WalkerSchema, steps: int | None, **options: Any) -> Run:
         return Run(
             self._trace,
             "emcee",
             chains=nwalkers,
             draws=steps and max(steps, self._trace.settings.draws or 0),
-            identity=layout.identity,
+            identity=schema.identity,
             **options,
         )
 

@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import xarray as xr
@@ -79,17 +80,17 @@ def sample(
     settings = trace.settings
     if settings.resume != "continue":  # a refusal should cost no compilation
         Run(trace, "nutpie", chains=chains, draws=None, resumes_from="last draw", start=None)
-    if is_pymcs := hasattr(model, "observed_RVs"):
-        from tracestore.samplers.pymc.model import labels_of, model_graph, store_data
-        from tracestore.samplers.pymc.recording.bambi import Centring
-        from tracestore.samplers.pymc.starting import start_for
+    compiled, fit, start = model, None, None
+    if hasattr(model, "observed_RVs"):
+        from tracestore.samplers.pymc.fit import Fit
+
+        fit = Fit(trace, model, idata_kwargs={})
+        start = fit.start(chains)
+        compiled = nutpie.compile_pymc_model(model, **compile_kwargs or {})
     elif has_start(trace):
         raise InvalidInputError(
             "start_from needs the PyMC model itself, as a compiled one cannot unconstrain a draw."
         )
-    centring = Centring.of(model, trace) if is_pymcs else None
-    start = start_for(trace, model, chains, centring.shifts) if centring else None
-    compiled = nutpie.compile_pymc_model(model, **compile_kwargs or {}) if is_pymcs else model
     if settings.resume and not can_start_anywhere(compiled):
         raise InvalidInputError(
             "nutpie cannot begin a chain of a Stan model at a given draw. Leave out resume, or "
@@ -101,16 +102,13 @@ def sample(
     given = {n: x for n, x in job.options.items() if n != "cores" and not n.startswith("progress")}
     identity = {SEED: job.seed, "tune": job.tune, **given}
     identity["save_warmup"] = saves_warmup(trace, save_warmup)
-    attrs = {"random_seed": job.seed, "tuning_steps": job.tune}
-    if centring:
-        job = replace(job, stored=centring.shifted)
-        identity, attrs = identity | centring.identity, attrs | centring.attrs
-    labels = labels_of(model) if is_pymcs else {}
+    if fit:
+        job = replace(job, stored=fit.uncentred_block)
     stat_dims = {name: ["unconstrained_parameter"] for name in job.wide_stats}
     transformed = [name for name in compiled.reparameterized_names or () if name.endswith("__")]
     moved = transformed if options.get("store_unconstrained") else []
-    run = Run(
-        trace,
+    begin = fit.begin if fit else partial(Run, trace)
+    run = begin(
         "nutpie",
         chains=chains,
         draws=job.draws,
@@ -118,17 +116,16 @@ def sample(
         save_warmup=save_warmup,
         identity=identity,
         probes=[probe_of(compiled, job.seed)] if can_start_anywhere(compiled) else [],
-        graph=model_graph(model) if is_pymcs else None,
-        coords={**(compiled.coords or {}), **labels.get("coords", {})},
-        dims={**(compiled.dims or {}), **labels.get("dims", {}), **stat_dims},
-        attrs=attrs,
+        coords=compiled.coords,
+        dims={**(compiled.dims or {}), **stat_dims},
+        attrs={"random_seed": job.seed, "tuning_steps": job.tune},
         groups={"unconstrained_posterior": {name: name for name in moved}},
         resumes_from="last draw",
         concurrent=chains,
         start=start,
     )
-    if is_pymcs:
-        store_data(run, model)
+    if fit:
+        fit.store_data(run)
     with ExitStack() as held:
         scratch = held.enter_context(run.scratch())
         own = [SeamedChain(held.enter_context(run.writer(n)), n) for n in range(chains)]
@@ -138,9 +135,7 @@ def sample(
         advance(sum(each.writer.n_warmup + each.writer.n_draws for each in own), skipped=True)
         run_calls(job, own, options.get("cores") or os.cpu_count() or 1, scratch, advance)
     run.separate_groups()
-    if centring:
-        centring.spare_own_shift()
-    return run.tree()
+    return fit.finish(run, shows_warmup=True) if fit else run.tree()
 
 
 def _job(compiled: Any, seed: Any, options: Json, memory: int, start: Start | None) -> Job:

@@ -1,7 +1,4 @@
-"""Bambi's own calls on a run, made a block of draws at a time.
-
-Each function takes Bambi's method, and then its arguments.
-"""
+"""Bambi's own calls on a run, made a block of draws at a time."""
 
 import inspect
 import math
@@ -19,38 +16,34 @@ from tracestore.adapter import ZarrTrace, unkept
 from tracestore.errors import InvalidInputError
 from tracestore.samplers.pymc.model import data_datasets
 from tracestore.samplers.pymc.options import Source
-from tracestore.samplers.pymc.results import store
+from tracestore.samplers.pymc.results import SAMPLE_DIMS, store
 
 type Method = Callable[..., Any]
 
 # Not taken from a budget, as each block has a seed of its own. Bambi needs several times this.
 _BLOCK_BYTES = 16 * 2**20
-_SAMPLE_DIMS = ("chain", "draw")
 
 _lock = threading.RLock()  # PyTensor builds no two graphs at once
 
 
-def fit(method: Method, model: Any, *args: object, **options: Any) -> object:
+def call(method: Method, args: tuple[Any, ...], options: Json) -> object:
+    """In place of `fit`, `predict` or `compute_log_likelihood` of a Bambi model."""
+    if method.__name__ == "predict":
+        return _in_blocks(method, args, options, "posterior_predictive")
+    if method.__name__ == "compute_log_likelihood":
+        return _in_blocks(method, args, options, "log_likelihood")
     if options.get("inference_method") == "laplace" and isinstance(options.get("trace"), ZarrTrace):
         raise InvalidInputError(
             "Bambi's Laplace approximation cannot write to a trace. Fit without it, and store the "
             "result with ts.convert(idata, path)."
         )
-    return method(model, *args, **options)
-
-
-def predict(method: Method, *args: object, **options: object) -> xr.DataTree | None:
-    return _in_blocks(method, args, options, "posterior_predictive")
-
-
-def compute_log_likelihood(method: Method, *args: object, **options: object) -> xr.DataTree | None:
-    return _in_blocks(method, args, options, "log_likelihood")
+    return method(*args, **options)
 
 
 def _in_blocks(method: Method, args: tuple[Any, ...], given: Json, name: str) -> xr.DataTree | None:
-    call = inspect.signature(method).bind(*args, **given)
-    call.apply_defaults()
-    options = dict(call.arguments)
+    bound = inspect.signature(method).bind(*args, **given)
+    bound.apply_defaults()
+    options = dict(bound.arguments)
     model, tree, is_in_place = options.pop("self"), options.pop("idata"), options.pop("inplace")
     source = Source.of(tree) if isinstance(tree, xr.DataTree) else None
     if source is None:
@@ -89,7 +82,7 @@ class _Blocks:
 
     def results(self, name: str) -> dict[str, xr.Dataset]:
         """What Bambi adds to the posterior, and the group `name` if it makes one."""
-        chains, draws = (self._posterior.sizes[dim] for dim in _SAMPLE_DIMS)
+        chains, draws = (self._posterior.sizes[dim] for dim in SAMPLE_DIMS)
         first = self._call(self._posterior.isel(chain=[0], draw=[0]), name, seed=0)
         draw_bytes = sum(x.nbytes for group in first.values() for x in group.data_vars.values())
         rows = max(1, _BLOCK_BYTES // draw_bytes)
@@ -114,7 +107,7 @@ class _Blocks:
             key: (like[key].dims, da.concatenate([da.concatenate(row, axis=1) for row in grid]))
             for key, grid in blocks.items()
         }
-        coords = like.drop_dims(_SAMPLE_DIMS).coords.assign({d: posterior[d] for d in _SAMPLE_DIMS})
+        coords = like.drop_dims(SAMPLE_DIMS).coords.assign({d: posterior[d] for d in SAMPLE_DIMS})
         return xr.Dataset(variables, coords, like.attrs)
 
     def _block(self, group: str, chain: int, draws: slice, seed: int) -> dict[Any, np.ndarray]:
@@ -133,4 +126,4 @@ class _Blocks:
         made = {group: node.to_dataset() for group, node in tree.children.items()}
         added = [key for key in made["posterior"].data_vars if key not in draws]
         made["posterior"] = made["posterior"][added]
-        return {group: each.transpose(*_SAMPLE_DIMS, ...) for group, each in made.items()}
+        return {group: each.transpose(*SAMPLE_DIMS, ...) for group, each in made.items()}

@@ -1,8 +1,6 @@
 """What a trace does as `pm.sample` first looks at it, before any default has been filled in."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
 from importlib import import_module
 from typing import Any
 
@@ -15,6 +13,8 @@ from tracestore.adapter.commits import resumed_commit
 from tracestore.errors import InvalidInputError
 from tracestore.samplers.pymc import to_nutpie
 from tracestore.samplers.pymc.recording import frames
+
+_sample_in_memory = mcmc._sample_external_nuts
 
 
 @dataclass
@@ -31,29 +31,23 @@ def enter(trace: ZarrTrace) -> None:
         frames.set_argument("chains", commit.chains)  # or it would follow from the cores
     if given["nuts_sampler"] in ("nutpie", "numpyro", "blackjax"):
         # PyMC refuses a trace for these, and has no hook. All its other checks still apply.
-        if not hasattr(mcmc._sample_external_nuts, "takes_a_trace"):
-            mcmc._sample_external_nuts = _taking_a_trace(mcmc._sample_external_nuts)
+        mcmc._sample_external_nuts = _sample_external_nuts
         frames.set_argument("idata_kwargs", _Diverted(trace, frames.arguments()))
         frames.set_argument("trace", None)
 
 
-def _taking_a_trace(original: Callable[..., xr.DataTree]) -> Callable[..., xr.DataTree]:
-    @wraps(original)
-    def sample_external_nuts(*args: object, **options: Any) -> xr.DataTree:
-        diverted = options.get("idata_kwargs")
-        if not isinstance(diverted, _Diverted):
-            return original(*args, **options)
-        trace, given, now = diverted.trace, diverted.given, frames.arguments()
-        if now["kwargs"]:
-            raise InvalidInputError(
-                f"{sorted(now['kwargs'])} cannot be honoured with nuts_sampler="
-                f"{options['sampler']!r}. Options of the sampler go in nuts={{...}}."
-            )
-        if options["sampler"] == "nutpie":
-            return to_nutpie.sample(trace, options["model"], given, options["nuts_kwargs"])
-        to_jax = import_module("tracestore.samplers.pymc.to_jax")  # which changes JAX's settings
-        call = {**now, "idata_kwargs": given["idata_kwargs"]}
-        return to_jax.sample(trace, options["model"], call, options["nuts_kwargs"])
-
-    sample_external_nuts.takes_a_trace = True  # type: ignore[attr-defined]
-    return sample_external_nuts
+def _sample_external_nuts(*args: object, **options: Any) -> xr.DataTree:
+    diverted = options.get("idata_kwargs")
+    if not isinstance(diverted, _Diverted):
+        return _sample_in_memory(*args, **options)
+    trace, given, now = diverted.trace, diverted.given, frames.arguments()
+    if now["kwargs"]:
+        raise InvalidInputError(
+            f"{sorted(now['kwargs'])} cannot be honoured with nuts_sampler="
+            f"{options['sampler']!r}. Options of the sampler go in nuts={{...}}."
+        )
+    if options["sampler"] == "nutpie":
+        return to_nutpie.sample(trace, options["model"], given, options["nuts_kwargs"])
+    to_jax = import_module("tracestore.samplers.pymc.to_jax")  # which changes JAX's settings
+    call = {**now, "idata_kwargs": given["idata_kwargs"]}
+    return to_jax.sample(trace, options["model"], call, options["nuts_kwargs"])

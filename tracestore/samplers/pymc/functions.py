@@ -1,5 +1,6 @@
 """A PyMC model compiled into a function of one draw, whose data are inputs."""
 
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -16,14 +17,16 @@ from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
+from pytensor.link.numba.cache import CACHED_SRC_FUNCTIONS
+from pytensor.link.numba.dispatch.basic import numba_njit
 
 from tracestore._utils.aliases import Named
-from tracestore.samplers.pymc.calls import Caller
 
 type CompileMode = Mode | str | None
 type OfDraw = Callable[[np.random.Generator | None, Named], dict[str, np.ndarray]]
 
 _compiled: weakref.WeakKeyDictionary[Any, dict[Any, "Compiled"]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
 
 class Compiled:
@@ -85,6 +88,52 @@ class Compiled:
         if data is None:
             data = [each.get_value(borrow=True) for each in self.shared]
         return self.fixing({}, data)(generator, draw)
+
+
+class Caller:
+    """Calls a function from any thread, with a new generator in each of its `containers`.
+
+    Attributes:
+        is_parallel: Whether calls run at the same time. Otherwise they wait for one another.
+    """
+
+    def __init__(self, function: Any, containers: Sequence[SharedVariable]) -> None:
+        function.trust_input = True
+        self._function, self._containers = function, list(containers)
+        implicit = [each.variable for each in function.maker.inputs if each.implicit]
+        self._order = [self._containers.index(variable) for variable in implicit]
+        self._kernel = _without_gil(function)
+        self.is_parallel = self._kernel is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Caller, (self._function, self._containers)
+
+    def __call__(
+        self, inputs: Sequence[Any], generator: np.random.Generator | None
+    ) -> Sequence[Any]:
+        streams = [generator]
+        if generator and len(self._containers) > 1:
+            streams += generator.spawn(len(self._containers) - 1)
+        if self._kernel:
+            results = self._kernel(*inputs, *(streams[index] for index in self._order))
+            return results[: len(self._function.outputs)]  # the advanced generators follow
+        with _lock:  # the function has one set of buffers
+            for container, stream in zip(self._containers, streams, strict=False):
+                container.set_value(stream, borrow=True)
+            return self._function(*inputs)
+
+
+def _without_gil(function: Any) -> Any:
+    """The function's numba kernel, which keeps no state, or None.
+
+    PyTensor gives a kernel a cache key only if it knows how to compile every Op in it. An Op that
+    is written in Python may keep state of its own, so it must not be entered twice.
+    """
+    source = getattr(getattr(function.vm, "jit_fn", None), "py_func", None)
+    if source is None or source not in CACHED_SRC_FUNCTIONS:
+        return None
+    CACHED_SRC_FUNCTIONS[source] += "_nogil"  # numba's own key leaves that option out
+    return numba_njit(source, final_function=True, cache=True, nogil=True)
 
 
 def interpreted(

@@ -18,11 +18,11 @@ from rich.theme import Theme
 from tracestore._utils.aliases import Json
 from tracestore.adapter import ZarrTrace
 from tracestore.errors import InvalidInputError
-from tracestore.samplers.pymc import densities
+from tracestore.samplers.pymc.fit import DENSITIES
 from tracestore.samplers.pymc.options import only
 from tracestore.samplers.pymc.recording import sampling
 
-_IDATA_KWARGS = ("coords", "dims", "include_transformed", "save_warmup", *densities.GROUPS)
+_IDATA_KWARGS = ("coords", "dims", "include_transformed", "save_warmup", *DENSITIES)
 
 
 def sample(
@@ -61,15 +61,10 @@ def sample(
 
     Args:
         draws: Kept draws a chain. More than the run has extend it.
-        tune: Warm-up draws a chain.
         chains: On resume, the default is the run's number.
-        cores: Chains that are sampled at once.
         random_seed: A resume needs the same.
-        progressbar, progressbar_theme, quiet: What PyMC shows, as in `pm.sample`.
-        step: The step methods. PyMC chooses them by default.
         var_names: The variables to store. The default is all.
         nuts_sampler: `"pymc"`, the default with a trace, `"numpyro"`, `"blackjax"` or `"nutpie"`.
-        initvals, init, jitter_max_retries, n_init: How chains start, as in `pm.sample`.
         trace: A `ZarrTrace`. Without one this is `pm.sample` itself, in memory.
         discard_tuned_samples: Hide warm-up from the returned tree. The trace decides whether it is
             stored.
@@ -78,11 +73,12 @@ def sample(
         return_inferencedata: With False, return the trace.
         idata_kwargs: `log_likelihood` and `log_prior` are stored after the last draw. It may also
             have `coords`, `dims`, `include_transformed` and `save_warmup`.
-        nuts_sampler_kwargs: For the last three, as in `pm.sample`.
         callback: Called after each draw. Its `trace` has only `chain`, `varnames` and a length.
-        mp_ctx, blas_cores: How workers start, and their threads, as in `pm.sample`.
-        model: The default is that of the `with` block.
-        backend, compile_kwargs: How the model is compiled, as in `pm.sample`.
+        model, backend, compile_kwargs: What is compiled and how, as in `pm.sample`.
+        tune, step, nuts_sampler_kwargs: How chains adapt and move, as in `pm.sample`.
+        initvals, init, jitter_max_retries, n_init: How they start, as in `pm.sample`.
+        cores, mp_ctx, blas_cores: The workers and their threads, as in `pm.sample`.
+        progressbar, progressbar_theme, quiet: What PyMC shows, as in `pm.sample`.
         kwargs: For the step methods, such as `target_accept`.
 
     Returns:

@@ -15,12 +15,12 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
-from tracestore._utils.aliases import Json
+from tracestore._utils.aliases import Json, Named
 from tracestore.adapter import Graph, Run, digest
 from tracestore.errors import InvalidInputError
 
 
-def labels_of(model: Model, overrides: Json | None = None) -> Json:
+def labels_of(model: Model, overrides: Named | None = None) -> Json:
     """`coords` and `dims`, with those of PyMC's `idata_kwargs` on top."""
     coords, dims = coords_and_dims_for_inferencedata(model)
     given = overrides or {}

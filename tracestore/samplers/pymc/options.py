@@ -19,6 +19,8 @@ from tracestore.errors import InvalidInputError, TraceError
 from tracestore.samplers.pymc.functions import CompileMode
 from tracestore.stats.aliases import Groups
 
+type Names = str | Iterable[str] | None
+
 
 class Source(NamedTuple):
     """Draws that are lazy or in a run. PyMC is left to deal with any others."""
@@ -47,6 +49,14 @@ class Source(NamedTuple):
             if (run := run_of(posterior)) is not None:
                 return cls(tree, groups, run)
         return None
+
+
+def listed(option: str, names: Names, allowed: Iterable[str]) -> list[str]:
+    names = [names] if isinstance(names, str) else names
+    chosen = [] if names is None else list(dict.fromkeys(names))
+    if unknown := [name for name in chosen if name not in allowed]:
+        raise InvalidInputError(f"{option} has {unknown}. Choose among {list(allowed)}.")
+    return chosen
 
 
 def only(option: str, given: Named | None, allowed: Iterable[str]) -> Json:

@@ -1,6 +1,6 @@
 """Lazy results of a PyMC model, for the data that it holds at the time of the call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pymc as pm
 import xarray as xr
@@ -79,19 +79,15 @@ def log_likelihood(
     """The pointwise log-density of each observed variable.
 
     Args:
-        idata: A path, a tree or a Dataset.
-        model: The default is that of the `with` block.
         var_names: Observed variables. The default is all of them.
-        per_observation, memory, labels, mode: As in `posterior_predictive`.
-        redraw, random_seed: Of no use here, as nothing is drawn. `redraw` must be
-            empty.
+        idata, model, per_observation, memory, labels, mode: As in `posterior_predictive`.
+        redraw, random_seed: Of no use here, as nothing is drawn. `redraw` must be empty.
 
     Returns:
         A lazy Dataset over chains and draws, with the model's dims. Nothing is stored.
 
     Raises:
-        InvalidInputError: A name is not the model's, or the posterior lacks a variable that is
-            needed or has it in another shape.
+        InvalidInputError: As for `posterior_predictive`.
 
     Example:
         >>> import pymc as pm
@@ -123,19 +119,15 @@ def deterministics(
     """The `pm.Deterministic` variables, computed again from the draws.
 
     Args:
-        idata: A path, a tree or a Dataset.
-        model: The default is that of the `with` block.
         var_names: Deterministics. The default is all of them.
-        per_observation, memory, labels, mode: As in `posterior_predictive`.
-        redraw, random_seed: Of no use here, as nothing is drawn. `redraw` must be
-            empty.
+        idata, model, per_observation, memory, labels, mode: As in `posterior_predictive`.
+        redraw, random_seed: Of no use here, as nothing is drawn. `redraw` must be empty.
 
     Returns:
         A lazy Dataset over chains and draws, with the model's dims. Nothing is stored.
 
     Raises:
-        InvalidInputError: A name is not the model's, or the posterior lacks a variable that is
-            needed or has it in another shape.
+        InvalidInputError: As for `posterior_predictive`.
 
     Example:
         >>> import pymc as pm
@@ -156,7 +148,7 @@ def prior_predictive(
     draws: int = 500,
     model: Model | None = None,
     *,
-    var_names: Sequence[str] | None = None,
+    var_names: Iterable[str] | None = None,
     per_observation: Sequence[str] = (),
     random_seed: Seed = None,
     memory: int | str = "256MB",
@@ -167,10 +159,8 @@ def prior_predictive(
 
     Args:
         draws: Its length.
-        model: The default is that of the `with` block.
         var_names: The variables to return instead.
-        per_observation, random_seed, memory, labels, mode: As in
-            `posterior_predictive`.
+        model, per_observation, random_seed, memory, labels, mode: As in `posterior_predictive`.
 
     Returns:
         A lazy Dataset over chains and draws, with the model's dims. Nothing is stored.

@@ -1,6 +1,8 @@
 """A PyMC model as a resume evaluates it: each term of its density, and each stored variable."""
 
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -11,7 +13,7 @@ from pymc.step_methods.hmc.base_hmc import BaseHMC
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Variable
 
-from tracestore._utils.aliases import Named
+from tracestore._utils.aliases import Json, Named
 from tracestore.adapter import Commit, Known, Probe
 from tracestore.adapter.probes import DENSITY, Evaluate, density_of, points_around, value_of
 from tracestore.samplers.pymc.functions import interpreted
@@ -20,6 +22,8 @@ type Point = Mapping[str, np.ndarray]  # unconstrained
 
 # For a handful of calls, compiling would take far longer than it saves.
 _INTERPRETED = Mode(linker="py", optimizer="minimum_compile")
+_MOST_BYTES = 64_000  # of the visits in a checkpoint
+_FREE, _COSTLY = 32, 5  # visits, if the sampler reports their density and if it must be computed
 
 
 def density_probe(
@@ -42,11 +46,10 @@ def density_probe(
         first = saved["chains"][0]
         stats = first["steps"][-1]["stats"][0] if first["steps"][-1]["stats"] else {}
         newest = {"point": first["point"], "density": stats.get("model_logp")}
-        only = [newest] if has_density(stats) else []
+        only = [newest] if _has_density(stats) else []
         for visit in saved.get("visits", only)[part]:  # earlier releases kept none
             if visit.get("is_computed"):
-                total = partial(total_of, evaluate)
-                yield Known(total, visit["point"], {DENSITY: visit["density"]})
+                yield Known(partial(_total, evaluate), visit["point"], {DENSITY: visit["density"]})
             elif isinstance(step, BaseHMC):
                 yield Known(_density_by(step), visit["point"], {DENSITY: visit["density"]})
 
@@ -56,12 +59,44 @@ def density_probe(
     return Probe(evaluate, points, recall, survey)
 
 
-def has_density(stats: Named) -> bool:
+class Visits:
+    """Some points that a chain has been at, with their log density. Each step has the same chance.
+
+    `terms` give the density, for a sampler that reports none.
+    """
+
+    def __init__(self, saved: Sequence[Json], start: Point, terms: Evaluate | None) -> None:
+        size = sum(value.nbytes for value in start.values())
+        self._room = min(_COSTLY if terms else _FREE, _MOST_BYTES // max(1, size))
+        self._kept, self._terms = list(saved), terms
+
+    def note(self, step: int, point: Point, stats: Named) -> None:
+        place = zlib.crc32(step.to_bytes(8)) % (step + 1)
+        if len(self._kept) < self._room:
+            place = len(self._kept)
+        if place < self._room and (self._terms or _has_density(stats)):
+            visit = {"point": {name: np.array(value) for name, value in point.items()}}
+            self._kept[place : place + 1] = [visit | {"density": stats.get("model_logp")}]
+
+    def with_newest(self, point: Point, stats: Named) -> list[Json]:
+        """For a checkpoint. Only now is a density computed, as most points are soon replaced."""
+        visits = [{"point": point, "density": stats.get("model_logp")}, *self._kept]
+        if self._terms is None:
+            return visits if _has_density(stats) else visits[1:]
+        for visit in visits:
+            if not visit.get("is_computed"):
+                visit |= {"density": None, "is_computed": True}
+                with suppress(Exception):  # the sampler must not stop if only we cannot evaluate it
+                    visit["density"] = _total(self._terms, visit["point"])[DENSITY]
+        return visits
+
+
+def _has_density(stats: Named) -> bool:
     """Plain HMC reports the density of its proposal, also of one that it has rejected."""
     return "model_logp" in stats and bool(stats.get("accepted", True))
 
 
-def total_of(terms: Evaluate, point: Point) -> Named:
+def _total(terms: Evaluate, point: Point) -> Named:
     with np.errstate(all="ignore"):
         return {DENSITY: sum(np.sum(term) for term in terms(point).values())}
 

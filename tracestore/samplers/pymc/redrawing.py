@@ -3,25 +3,13 @@
 The rules are PyMC's, and so are the functions that apply them.
 """
 
-from collections.abc import Iterable
-
 import xarray as xr
 from pymc import Model
 from pymc.sampling import forward
 from pytensor.graph.fg import FunctionGraph
 
 from tracestore.adapter import unkept
-from tracestore.errors import InvalidInputError
-
-type Names = str | Iterable[str] | None
-
-
-def listed(option: str, names: Names, allowed: Iterable[str]) -> list[str]:
-    names = [names] if isinstance(names, str) else names
-    chosen = [] if names is None else list(dict.fromkeys(names))
-    if unknown := [name for name in chosen if name not in allowed]:
-        raise InvalidInputError(f"{option} has {unknown}. Choose among {list(allowed)}.")
-    return chosen
+from tracestore.samplers.pymc.options import Names, listed
 
 
 def roles(

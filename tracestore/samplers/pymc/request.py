@@ -18,9 +18,10 @@ from tracestore.predictive.aliases import Seed
 from tracestore.predictive.functions import mapped
 from tracestore.predictive.inputs import DrawBlock, Posterior
 from tracestore.predictive.splitting import decline, splits
+from tracestore.samplers.pymc.centring import Shifts, centred, stored_shifts
 from tracestore.samplers.pymc.functions import Compiled, CompileMode, density, forward
-from tracestore.samplers.pymc.intercepts import Shifts, shift_of, shifts_for
 from tracestore.samplers.pymc.model import labels_of
+from tracestore.samplers.pymc.options import Names, listed
 
 # Values a call. Passing the GIL back and forth slows shorter calls more than a second core helps.
 _WORTH_OVERLAP = 4096
@@ -40,9 +41,8 @@ class _Bound:
         self._whole = compiled.fixing(fixed, [value for _, value, _ in self._data])
 
     def __call__(self, generator: Any, draw: Any, tile: Any = None) -> dict[str, np.ndarray]:
-        if shifts := self._shifts:
-            centred = {name: draw[name] + shift_of(name, shifts, draw) for name in shifts}
-            draw = ChainMap(centred, draw)
+        if self._shifts:
+            draw = ChainMap(centred(self._shifts, draw), draw)
         if tile is None:
             return self._whole(generator, draw)
         size = len(next(iter(tile["data"].values())))
@@ -54,35 +54,39 @@ class _Bound:
 
 @dataclass
 class Request:
+    """`usual` are the variables to return without `var_names`. See `posterior_predictive`."""
+
     posterior: Posterior
     model: Model
     kind: Literal["predictive", "density", "fixed"]
     usual: Sequence[Variable]
-    var_names: Sequence[str] | None = None
+    var_names: Names = None
     redraw: Sequence[str] = ()
     per_observation: Sequence[str] = ()
     random_seed: Seed = None
     memory: int | str = "256MB"
-    # For the calls that stand in for PyMC's:
     frozen: Sequence[str] = ()  # deterministics to take from the posterior
     labels: Json | None = None  # `coords` and `dims` on top of the model's
     mode: CompileMode = None
     redraw_option: str = "redraw"  # what the user calls it
 
-    def dataset(self) -> xr.Dataset:
-        model, usual = self.model, [str(variable.name) for variable in self.usual]
-        self._names = usual if self.var_names is None else list(self.var_names)
-        free = [rv.name for rv in model.free_RVs]
-        can_redraw = self.kind == "predictive"
+    def __post_init__(self) -> None:
+        model, is_drawn = self.model, self.kind == "predictive"
+        usual = [str(variable.name) for variable in self.usual]
+        allowed = list(model.named_vars) if is_drawn else usual
+        self._names = usual
+        if self.var_names is not None:
+            self._names = listed("var_names", self.var_names, allowed)
+        if not self._names:
+            raise InvalidInputError(f"Choose at least one of {allowed} as var_names.")
+        self._free = [rv.name for rv in model.free_RVs]
+        self.redraw = listed("redraw", self.redraw, self._free if is_drawn else [])
         containers = [variable.name for variable in model.data_vars]
-        for option, names, allowed in [
-            ("var_names", self._names, list(model.named_vars) if can_redraw else usual),
-            ("redraw", self.redraw, free if can_redraw else []),
-            ("per_observation", self.per_observation, containers),
-        ]:
-            if not set(names) <= set(allowed) or not self._names:
-                raise InvalidInputError(f"Choose {option} among {allowed}, not {list(names)}.")
-        self._observed = {} if self.kind == "predictive" else find_observations(model)
+        self.per_observation = listed("per_observation", self.per_observation, containers)
+        self._observed = {} if is_drawn else find_observations(model)
+
+    def dataset(self) -> xr.Dataset:
+        model, free = self.model, self._free
         if self.kind == "density":
             compiled = density(model, self._names, self.mode)
         else:
@@ -128,7 +132,7 @@ class Request:
     def _bound(self, compiled: Compiled) -> _Bound:
         dims = (self.model.named_vars_to_dims.get(name) for name in self.per_observation)
         lengths = [self.model.dim_lengths.get(each[0]) for each in dims if each]
-        shifts = shifts_for(self.model, self.posterior.attrs)
+        shifts = stored_shifts(self.model, self.posterior.attrs)
         return _Bound(compiled, self._observed, lengths, shifts)
 
     def _split(self, function: _Bound) -> Json | None:
@@ -139,8 +143,7 @@ class Request:
             decline(f"{self.redraw[0]!r} would be drawn again for each part")
             return None
         first, count = DrawBlock(self.posterior, slice(1), slice(1)), len(next(iter(data.values())))
-        free = [rv.name for rv in self.model.free_RVs if rv.name in self.posterior.shapes]
-        draw = {name: first[name][0] for name in free}
+        draw = {name: first[name][0] for name in self._free if name in self.posterior.shapes}
         whole = function(np.random.default_rng(0), draw)
         if odd := [name for name, values in whole.items() if values.shape[:1] != (count,)]:
             decline(f"{odd[0]!r} does not have the observations as its first axis")

@@ -23,13 +23,13 @@ from tracestore.samplers.pymc.probes import density_probe
 from tracestore.stats.aliases import Groups
 
 _SMALL = 16 * 2**20  # a result that is in no run is computed at once up to this size
-_SAMPLE_DIMS = ("chain", "draw")
+SAMPLE_DIMS = ("chain", "draw")
 _ANYWAY = "ts.save stores it all the same, with overwrite=True or under another name"
 
 
 def described(result: xr.Dataset) -> xr.Dataset:
     library = {"inference_library": "pymc", "inference_library_version": pm.__version__}
-    return result.assign_attrs(library, sample_dims=list(_SAMPLE_DIMS))
+    return result.assign_attrs(library, sample_dims=list(SAMPLE_DIMS))
 
 
 def unstored(result: xr.Dataset) -> xr.Dataset:
@@ -40,6 +40,12 @@ def groups_in(run: RunLike) -> Groups:
     """Without the warnings that the user had on opening it."""
     with warnings.catch_warnings(action="ignore", category=TraceWarning):
         return {name: node.to_dataset() for name, node in api.open(run).children.items()}
+
+
+def is_current(group: xr.Dataset, draws: xr.Dataset) -> bool:
+    """Whether a stored group is of all these draws, and the run was not changed under it."""
+    is_aligned = all(group.sizes.get(dim) == draws.sizes[dim] for dim in SAMPLE_DIMS)
+    return is_aligned and "outdated" not in group.attrs
 
 
 def store(
@@ -74,7 +80,9 @@ def store(
         if not reason:
             missing = {name: group for name, group in data.items() if name not in stored}
             for name, group in (results | missing).items():
-                joins = name == "log_likelihood" and _has_others(stored.get(name), group)
+                old = stored.get(name, xr.Dataset())
+                has_others = bool(old.data_vars.keys() - group.data_vars.keys())
+                joins = name == "log_likelihood" and has_others and is_current(old, group)
                 with _progress(name, progressbar and "draw" in group.dims, theme):
                     api.save(run, name, group, overwrite=True, append=joins)
             stored = groups_in(run)
@@ -106,13 +114,6 @@ def _is_other_model(run: RunLike, model: pm.Model, posterior: xr.Dataset) -> boo
     return True
 
 
-def _has_others(old: xr.Dataset | None, new: xr.Dataset) -> bool:
-    """Whether a stored group has other variables of the same draws, which should stay."""
-    if old is None or "outdated" in old.attrs or {*old.data_vars} <= {*new.data_vars}:
-        return False
-    return all(old.sizes.get(dim) == new.sizes[dim] for dim in _SAMPLE_DIMS)
-
-
 def _only(stored: xr.Dataset, made: xr.Dataset) -> xr.Dataset:
     return stored.drop_vars({*stored.data_vars} - {*made.data_vars})
 
@@ -128,7 +129,7 @@ def _obstacle(
         return f"the model's {changed!r} is not what the run was fitted to. {hint}"
     if (old := stored.get(name)) is None or "outdated" in old.attrs:
         return None
-    covers = all(np.isin(old[dim], new[dim]).all() for dim in _SAMPLE_DIMS if dim in old.dims)
+    covers = all(np.isin(old[dim], new[dim]).all() for dim in SAMPLE_DIMS if dim in old.dims)
     if not covers:
         return f"the run has one with draws that this lacks. {_ANYWAY}"
     if not replaces:  # other trees may be reading it

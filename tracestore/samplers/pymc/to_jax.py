@@ -23,16 +23,14 @@ from tracestore.errors import InvalidInputError
 from tracestore.samplers._shared.identities import strategy_digest
 from tracestore.samplers.jax.driver import Job
 from tracestore.samplers.jax.starts import Space
-from tracestore.samplers.pymc import densities, priors
-from tracestore.samplers.pymc.intercepts import uncentred
-from tracestore.samplers.pymc.model import labels_of, model_graph, store_data, variables_named
+from tracestore.samplers.pymc.centring import uncentred
+from tracestore.samplers.pymc.fit import DENSITIES, Fit
+from tracestore.samplers.pymc.model import variables_named
 from tracestore.samplers.pymc.options import only
 from tracestore.samplers.pymc.probes import density_probe, variables_probe
-from tracestore.samplers.pymc.recording.bambi import Centring
 from tracestore.samplers.pymc.recording.resuming import initvals_digest
-from tracestore.samplers.pymc.starting import start_for
 
-_IDATA_KWARGS = ("coords", "dims", "save_warmup", *densities.GROUPS)
+_IDATA_KWARGS = ("coords", "dims", "save_warmup", *DENSITIES)
 # They say how PyMC transforms all draws at once, which is never done here.
 _NEEDLESS = ("postprocessing_backend", "postprocessing_vectorize", "postprocessing_chunks")
 _WINDOW_OPTIONS = ("is_mass_matrix_diagonal", "initial_step_size")
@@ -40,34 +38,25 @@ _WINDOW_OPTIONS = ("is_mass_matrix_diagonal", "initial_step_size")
 
 def sample(trace: ZarrTrace, model: Model, call: Named, nuts: Named) -> xr.DataTree:
     """`call` has the locals of `pm.sample`, and `nuts` its options for the sampler."""
-    fit = _Fit(trace, model, call, nuts)
-    fit.sample()
-    if not fit.run.is_pending:
-        fit.densities.store(trace)
-    tree = fit.run.tree()
-    priors.fitted.note(model, tree["posterior"].dataset["draw"])
+    tree = _Call(trace, model, call, nuts).sample()
     has_draws = any(rv.name in tree.posterior for rv in model.free_RVs)
     if call["compute_convergence_checks"] and has_draws:
         warnings = run_convergence_checks(tree, model)
         if not call["quiet"]:
             log_warnings(warnings)
-    fit.centring.spare_own_shift()
-    hidden = [name for name in tree.children if name.startswith("warmup_")]
-    return tree if fit.saves_warmup else tree.drop_nodes(hidden)
+    return tree
 
 
-class _Fit:
+class _Call:
     """One call. Positions are lists of unconstrained arrays, as in PyMC's own."""
-
-    run: Run
 
     def __init__(self, trace: ZarrTrace, model: Model, call: Named, nuts: Named) -> None:
         self._trace, self._model, self._call = trace, model, call
         self._library, self._chains = call["nuts_sampler"], call["chains"]
         self._tune = 1000 if call["tune"] is None else call["tune"]
-        self._options = only("idata_kwargs", call["idata_kwargs"], _IDATA_KWARGS)
-        asked = self._options.get("save_warmup", not call["discard_tuned_samples"])
-        self.saves_warmup = saves_warmup(trace, asked)
+        options = only("idata_kwargs", call["idata_kwargs"], _IDATA_KWARGS)
+        asked = options.get("save_warmup", not call["discard_tuned_samples"])
+        self._saves_warmup = saves_warmup(trace, asked)
         self._nuts = {name: value for name, value in nuts.items() if name not in _NEEDLESS}
         self._target = self._nuts.pop("target_accept", 0.8)
         self._jitter = self._nuts.pop("jitter", True)
@@ -79,8 +68,8 @@ class _Fit:
         self._variables = list(get_default_varnames(chosen, keeps_transformed))
         self._names = [variable.name for variable in self._variables]
         self._kept = kept_as(trace, self._names)
-        self.densities = densities.Densities(model, self._options, self._names, self._kept)
-        self.centring = Centring.of(model, trace)
+        self._fit = Fit(trace, model, options)
+        self._fit.densities.require(self._names, self._kept)
         (seed,) = _get_seeds_per_chain(int(call["random_seed_list"][0]), 1)
         self._seed = int(seed)
         if call["random_seed"] is None:  # so that a script without one resumes too
@@ -104,7 +93,7 @@ class _Fit:
         is_parallel = has_devices and self._earlier.get("chain_method") != otherwise
         return "parallel" if is_parallel else otherwise
 
-    def sample(self) -> None:
+    def sample(self) -> xr.DataTree:
         is_numpyro = self._library == "numpyro"
         density = get_jaxified_logp(self._model, negative_logp=not is_numpyro)  # a misnamed sign
         position = _get_batched_jittered_initial_points(
@@ -119,16 +108,15 @@ class _Fit:
 
         def values(position: Sequence[PyTree]) -> Json:
             draw = dict(zip(self._names, constrain(*position), strict=True))
-            return uncentred(self.centring.shifts, draw)
+            return uncentred(self._fit.shifts, draw)
 
         run = self._with_numpyro if is_numpyro else self._with_blackjax
         run(density, values, position, jax.random.PRNGKey(self._seed))
+        return self._fit.finish(self._run, shows_warmup=self._saves_warmup)
 
     def _space(self, is_dense: bool) -> Space:
-        names, shifts = [rv.name for rv in self._model.free_RVs], self.centring.shifts
-        dense = names if is_dense else ()
-        start = start_for(self._trace, self._model, self._chains, shifts, self._options, dense)
-        return Space(names, start)
+        names = [rv.name for rv in self._model.free_RVs]
+        return Space(names, self._fit.start(self._chains, dense=names if is_dense else ()))
 
     def _with_numpyro(self, potential: Any, values: Any, position: PyTree, key: PyTree) -> None:
         adapter = import_module("tracestore.samplers.numpyro")  # an extra of its own
@@ -142,7 +130,7 @@ class _Fit:
             postprocess_fn=values,
             chain_method=self._method,
             progress_bar=bool(self._call["progressbar"]),
-            save_warmup=self.saves_warmup,
+            save_warmup=self._saves_warmup,
         )
         space = self._space(is_dense=bool(self._nuts.get("dense_mass")))
         mcmc._begin, mcmc._space_for = self._begin, lambda *_: space
@@ -173,7 +161,7 @@ class _Fit:
             trace=self._trace,
             draws=self._call["draws"],
             warmup=self._tune,
-            save_warmup=self.saves_warmup,
+            save_warmup=self._saves_warmup,
             chains=self._chains if self._chains > 1 else None,
             chain_batch=1 if self._method == "sequential" else None,
             mapper=jax.pmap if self._method == "parallel" else None,
@@ -218,21 +206,16 @@ class _Fit:
         }
         # The start follows from these, and moves with any edit that a probe could name.
         identity = {name: value for name, value in identity.items() if name != "init_params"}
-        graph = replace(model_graph(model), libraries=["pymc", "pytensor", *graph.libraries])
-        self.run = Run(
-            trace,
+        self._run = self._fit.begin(
             library,
-            identity=identity | own | self.centring.identity,
+            identity=identity | own,
             probes=[density_probe(model, start), variables_probe(model, stored, start), *theirs],
-            graph=graph,
-            attrs=attrs | {"tuning_steps": self._tune} | self.centring.attrs,
-            **labels_of(model, self._options),
+            libraries=graph.libraries,
+            attrs=attrs | {"tuning_steps": self._tune},
             **options,
         )
-        store_data(self.run, model)
-        for name, group in (priors.drawn.of(model) or {}).items():
-            self.run.add_group(name, group)
-        return self.run
+        self._fit.store_data(self._run)
+        return self._run
 
 
 def _comparable(option: object) -> object:

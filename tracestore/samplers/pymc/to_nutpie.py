@@ -13,9 +13,8 @@ from tracestore._utils.aliases import Json, Named
 from tracestore.adapter import ZarrTrace, kept_as
 from tracestore.adapter.commits import resumed_commit
 from tracestore.errors import InvalidInputError
-from tracestore.samplers.pymc import densities, priors
+from tracestore.samplers.pymc.fit import DENSITIES, Densities
 from tracestore.samplers.pymc.options import only
-from tracestore.samplers.pymc.results import groups_in
 
 # Each with the one value that nutpie can honour.
 _FIXED = {
@@ -33,17 +32,13 @@ def sample(trace: ZarrTrace, model: Model, call: Named, nuts: Named) -> xr.DataT
     for name, value in _FIXED.items():
         if call[name] != value:
             raise InvalidInputError(f'{name} cannot be honoured with nuts_sampler="nutpie".')
-    asked = only("idata_kwargs", call["idata_kwargs"], densities.GROUPS)
+    asked = only("idata_kwargs", call["idata_kwargs"], DENSITIES)
+    densities = Densities(trace, model, asked)
     kept = kept_as(trace, [each.name for each in model.unobserved_value_vars])
-    wanted = densities.Densities(model, asked, call["var_names"], kept)
+    densities.require(call["var_names"], kept)
     options = _sampling_options(trace, call, nuts)
     adapter.sample(model, trace=trace, compile_kwargs=_compile_options(call), **options)
-    stored = groups_in(trace)
-    for name, group in (priors.drawn.of(model) or {}).items():
-        if name not in stored:
-            api.save(trace.path, name, group, memory=trace.settings.memory)
-    wanted.store(trace)
-    priors.fitted.note(model, stored["posterior"]["draw"])
+    densities.store()
     return api.open(trace)
 
 

@@ -1,6 +1,7 @@
 """PyMC's calls before and after sampling, with results that stream into the run."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pymc as pm
@@ -10,14 +11,15 @@ from pymc.progress_bar import default_progress_theme
 from rich.theme import Theme
 
 from tracestore._utils.aliases import Json
-from tracestore.errors import _warn
+from tracestore.adapter import run_of
+from tracestore.errors import TraceError, _warn
 from tracestore.predictive.aliases import Arrays, Seed
 from tracestore.predictive.inputs import Posterior
-from tracestore.samplers.pymc import priors
+from tracestore.samplers.pymc.fit import latest_draws, latest_prior
 from tracestore.samplers.pymc.model import data_datasets
 from tracestore.samplers.pymc.options import Source, check_sample_dims, mode_of, only
 from tracestore.samplers.pymc.predictive import log_likelihood, prior_predictive
-from tracestore.samplers.pymc.redrawing import listed, roles
+from tracestore.samplers.pymc.redrawing import roles
 from tracestore.samplers.pymc.request import Request
 from tracestore.samplers.pymc.results import described, store, unstored
 from tracestore.stats.aliases import Data, Groups
@@ -40,18 +42,14 @@ def compute_log_likelihood(
         idata: A tree, or a run's path or trace. Draws in memory and in no run go to PyMC itself.
         var_names: Observed variables. The default is all of them.
         extend_inferencedata: Add the group to the tree, and replace the run's if it has one.
-        model: The default is that of the `with` block.
-        sample_dims: Only chains and draws.
-        progressbar: Whether to show one.
-        backend, compile_kwargs: A backend or a `mode`, for numba or C.
+        model, sample_dims, progressbar, backend, compile_kwargs: As in
+            `sample_posterior_predictive`.
 
     Returns:
         The tree, or without `extend_inferencedata` the group as a Dataset.
 
     Raises:
-        InvalidInputError: An argument cannot be honoured, a name is not the model's, or the
-            posterior lacks a variable that is needed.
-        WriteError: Storage refused the result. The run is as it was.
+        InvalidInputError, WriteError: As for `sample_posterior_predictive`.
 
     Example:
         >>> import pymc as pm
@@ -70,11 +68,9 @@ def compute_log_likelihood(
         return pm.compute_log_likelihood(**arguments)
     model = pm.modelcontext(model)
     check_sample_dims(sample_dims)
-    observed = [rv.name for rv in model.observed_RVs]
-    names = None if var_names is None else listed("var_names", var_names, observed)
     mode = mode_of(backend, compile_kwargs)
-    lazy = log_likelihood(source.groups["posterior"], model, var_names=names, mode=mode)
-    result = store(
+    lazy = log_likelihood(source.groups["posterior"], model, var_names=var_names, mode=mode)
+    groups = store(
         source.run,
         {"log_likelihood": described(lazy)},
         data_datasets(model),
@@ -82,8 +78,10 @@ def compute_log_likelihood(
         draws=source.groups["posterior"],
         model=model,
         progressbar=progressbar,
-    )["log_likelihood"]
-    return _joined(source, {"log_likelihood": result}, True) if extend_inferencedata else result
+    )
+    if not extend_inferencedata:
+        return groups["log_likelihood"]
+    return _joined(source, {"log_likelihood": groups["log_likelihood"]}, extends=True)
 
 
 def sample_posterior_predictive(
@@ -201,12 +199,10 @@ def sample_prior_predictive(
 
     Args:
         draws: The length of the one chain.
-        model: The default is that of the `with` block.
         var_names: The variables to return. The default is all but the data.
         random_seed: With a draw's number, this alone decides its random numbers.
-        return_inferencedata: With False, the result is NumPy arrays by name, and is not stored.
-        idata_kwargs: `coords` and `dims`, on top of the model's.
-        backend, compile_kwargs: A backend or a `mode`, for numba or C.
+        model, return_inferencedata, idata_kwargs, backend, compile_kwargs: As in
+            `sample_posterior_predictive`.
 
     Returns:
         A tree with `prior`, `prior_predictive` and the model's data.
@@ -225,10 +221,9 @@ def sample_prior_predictive(
     model = pm.modelcontext(model)
     labels = only("idata_kwargs", idata_kwargs, ["coords", "dims"])
     _mention_potentials(model)
-    names = None if var_names is None else listed("var_names", var_names, model.named_vars)
     mode = mode_of(backend, compile_kwargs)
     result = prior_predictive(
-        draws, model, var_names=names, random_seed=random_seed, labels=labels, mode=mode
+        draws, model, var_names=var_names, random_seed=random_seed, labels=labels, mode=mode
     )
     if not return_inferencedata:
         return {name: values[0] for name, values in _arrays(result).items()}
@@ -236,8 +231,11 @@ def sample_prior_predictive(
     observed = [rv.name for rv in model.observed_RVs if rv.name in result]
     parts = {"prior": [key for key in result if key not in observed], "prior_predictive": observed}
     groups = {name: result[keys] for name, keys in parts.items() if keys}
-    priors.drawn.note(model, groups)
-    if (run := priors.run_for(model)) is not None:
+    latest_prior.note(model, groups)
+    run = None
+    with suppress(TraceError):  # it has been removed or replaced since
+        run = run_of(latest_draws.of(model))
+    if run is not None:
         store(run, groups, {}, replaces=False)
     # Not as stored: these need no posterior, so they can outlive a run that is sampled again.
     return xr.DataTree.from_dict(groups | data_datasets(model, labels))

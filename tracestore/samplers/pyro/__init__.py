@@ -10,12 +10,10 @@ import xarray as xr
 from tracestore._utils.aliases import Named
 from tracestore.adapter import (
     Advance,
-    Graph,
     Run,
     ZarrTrace,
     check_counts,
     digest,
-    kept_as,
     saves_warmup,
     unkept,
     widened,
@@ -28,12 +26,10 @@ from tracestore.samplers.pyro.processes import run_in_processes
 with _needs_extra("pyro"):
     import pyro
     import torch
-    from pyro.infer.autoguide.initialization import InitMessenger, init_to_feasible
     from pyro.infer.mcmc.api import MAX_SEED
-    from pyro.poutine.util import site_is_subsample
 
-    from tracestore.samplers.pyro.chain import Chain, random_numbers_kept
-    from tracestore.samplers.pyro.probes import Sites
+    from tracestore.samplers.pyro.chain import Chain
+    from tracestore.samplers.pyro.sites import Sites
 
 __all__ = ["MCMC"]
 
@@ -130,23 +126,8 @@ class MCMC:
 
     def _run(self, args: Sequence[object], kwargs: Named) -> xr.DataTree:
         kernel, seed = self.kernel, torch.initial_seed()
-        sites = _sites(kernel.model, args, kwargs)
-        deterministic = [
-            name for name, site in sites.items() if site["infer"].get("_deterministic")
-        ]
-        observed = {
-            name: site["value"]
-            for name, site in sites.items()
-            if site["is_observed"]
-            and name not in deterministic
-            and not site["infer"].get("is_auxiliary")
-        }
-        if sites and (unknown := set(self._names or ()) - (sites.keys() - observed.keys())):
-            raise InvalidInputError(f"save_params has {sorted(unknown)}, which the model does not.")
-        self._latent = sites.keys() - {*observed, *deterministic}
-        kept = kept_as(self.trace, self._names or [*self._latent, *deterministic]) if sites else {}
-        omitted = [name for name in sites if not kept.get(name, True)]
-        omitted += [name for name in deterministic if name not in (self._names or [name])]
+        sites = Sites(kernel, args, kwargs, self.trace, self._names)
+        self._latent = sites.latent
         start = self._initial_params
         if start and self.num_chains > 1:
             start = {name: value[0] for name, value in start.items()}
@@ -169,13 +150,13 @@ class MCMC:
                 "save_warmup": self._save_warmup,
                 **comparable(self.trace, _starting_values(kernel)),
             },
-            probes=[Sites(kernel, args, kwargs, sites, omitted).probe(start)],
-            graph=_graph(sites, digest(args, kwargs, observed)),
-            dims={name: _plates(site) for name, site in sites.items()},
+            probes=[sites.probe(start)],
+            graph=sites.graph(),
+            dims=sites.dims(),
             attrs={"random_seed": seed, "tuning_steps": self.warmup_steps},
         )
-        run.add_group("observed_data", observed)
-        wanted = {n: bool(kept.get(n, True)) for n in deterministic if n in (self._names or [n])}
+        run.add_group("observed_data", sites.observed)
+        wanted = sites.deterministic
         chain = Chain(
             run, kernel, self.warmup_steps, self._save_warmup, self._names, wanted, args, kwargs
         )
@@ -260,15 +241,6 @@ class MCMC:
         print(f"Number of divergences: {int(diverging.sum())}")
 
 
-def _graph(sites: Named, data: str) -> Graph:
-    """Pyro builds no program, so this is no more than the sites and their priors at one point."""
-    kinds = [(name, type(site["fn"]), site["value"].shape) for name, site in sites.items()]
-    priors = [s["fn"].log_prob(s["value"]) for s in sites.values() if not s["is_observed"]]
-    return Graph(
-        digest(kinds, priors), data, ["pyro-ppl", "torch"], names=("the model", "the data")
-    )
-
-
 def _starting_values(kernel: pyro.infer.HMC) -> Named:
     """A checkpoint would put its own in their place, so a change would be lost in silence."""
     adapter = kernel._adapter
@@ -293,29 +265,3 @@ def _run_seeded(
     torch.set_default_dtype(dtype)
     pyro.set_rng_seed((seed + number) % MAX_SEED)
     chain.sample(number, initial and {name: x[number] for name, x in initial.items()}, advance)
-
-
-def _sites(model: Any, args: Sequence[object], kwargs: Named) -> dict[str, Any]:
-    """The model's sites at a fixed point, found without using up the caller's random numbers."""
-    if model is None:
-        return {}
-    with random_numbers_kept(), torch.no_grad(), pyro.poutine.block():
-        torch.default_generator.manual_seed(0)
-        started = InitMessenger(init_to_feasible)(model)
-        nodes = pyro.poutine.trace(started).get_trace(*args, **kwargs).nodes
-    return {
-        n: site
-        for n, site in nodes.items()
-        if site["type"] == "sample" and not site_is_subsample(site)
-    }
-
-
-def _plates(site: Named) -> list[str | None]:
-    shape = site["value"].shape
-    events = 0 if site["infer"].get("_deterministic") else site["fn"].event_dim
-    dims: list[str | None] = [None] * len(shape)
-    for frame in site["cond_indep_stack"]:
-        axis = len(shape) - events + frame.dim if frame.vectorized else -1
-        if axis >= 0 and shape[axis] == frame.size:
-            dims[axis] = frame.name
-    return dims

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -93,13 +94,8 @@ class Job:
     @contextmanager
     def _watched(self, process: Process, chain: int) -> Iterator[None]:
         """Output that cannot be read is blamed on Stan's own failure, if it had one."""
-        timeout, is_late, refusal = self._command.timeout, threading.Event(), None
-
-        def end() -> None:
-            is_late.set()
-            process.kill()
-
-        timer = threading.Timer(timeout or 0, end)
+        timeout, started, refusal = self._command.timeout, time.monotonic(), None
+        timer = threading.Timer(timeout or 0, process.kill)
         relay = threading.Thread(target=self._relay, args=(process, chain))
         if timeout:
             timer.start()
@@ -115,7 +111,7 @@ class Job:
             process.wait()
             timer.cancel()
             relay.join()
-        if is_late.is_set() and process.returncode:
+        if process.returncode and timeout and time.monotonic() - started >= timeout:
             raise _TimedOutError(f"Stan's chain {chain} was stopped by timeout={timeout}.")
         if process.returncode > 0 or (process.returncode and not refusal):
             said = self._command.kept(chain, _LOG).read_text(errors="replace")[-1500:].strip()

@@ -11,7 +11,7 @@ from pymc.util import get_default_varnames
 from tracestore._utils.aliases import Json, Named
 from tracestore.adapter import ZarrTrace, kept_as
 from tracestore.formats.importers.arrays.zarr_stores import ARVIZ_NAMES
-from tracestore.samplers.pymc.intercepts import Shifts, uncentred
+from tracestore.samplers.pymc.centring import Shifts, uncentred
 
 # Several times faster to make and to store than NumPy's scalars of the same types.
 _BUILT_IN = {np.float64: float, np.int64: int, np.bool_: bool}

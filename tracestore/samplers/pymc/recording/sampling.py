@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -20,19 +20,14 @@ from pymc.step_methods.hmc.base_hmc import BaseHMC
 
 from tracestore._utils import signals
 from tracestore._utils.aliases import Json, Named
-from tracestore.adapter import Run, Start, Writer, ZarrTrace
+from tracestore.adapter import Writer, ZarrTrace
 from tracestore.adapter.earlier import METRIC
-from tracestore.adapter.probes import DENSITY, Evaluate
 from tracestore.errors import InvalidInputError
-from tracestore.samplers.pymc import densities, priors
-from tracestore.samplers.pymc.model import labels_of, model_graph, store_data
-from tracestore.samplers.pymc.probes import density_probe, total_of, values_probe
-from tracestore.samplers.pymc.recording import frames, resuming, steps, workers
-from tracestore.samplers.pymc.recording.bambi import Centring
+from tracestore.samplers.pymc import starting
+from tracestore.samplers.pymc.fit import DENSITIES, Fit
+from tracestore.samplers.pymc.probes import Visits, density_probe, values_probe
+from tracestore.samplers.pymc.recording import frames, resuming, steps
 from tracestore.samplers.pymc.recording.rows import Rows
-from tracestore.samplers.pymc.recording.visits import Visits
-from tracestore.samplers.pymc.recording.warming import Adaptive
-from tracestore.samplers.pymc.starting import start_for, value_names
 
 # By thread. `pm.sample` may raise before its first draw, and then tells a trace nothing.
 _unfinished: dict[int, "Sampling"] = {}
@@ -62,54 +57,46 @@ class Sampling:
         call = frames.arguments()
         options = call["idata_kwargs"] or {}
         abandon()
-        self._trace, self._model, self._steps = trace, model, flatten_steps(step)
+        self._trace, self._steps = trace, flatten_steps(step)
         self._save_warmup = options.get("save_warmup", trace.settings.save_warmup)
         self.tuning_steps, self.total = tune, tune + draws
         self.posterior = _Fields(draw=np.broadcast_to(0, draws))
-        self._centring = Centring.of(model, trace)
+        self._fit = fit = Fit(trace, model, options)
         transformed = options.get("include_transformed", False)
-        self.rows = Rows(
-            model, vars, test_point, step.stats_dtypes, transformed, trace, self._centring.shifts
-        )
+        self.rows = Rows(model, vars, test_point, step.stats_dtypes, transformed, trace, fit.shifts)
+        fit.densities.require(self.rows.names, self.rows.kept_as)
         is_population = any(isinstance(each, PopulationArrayStepShared) for each in self._steps)
-        self._densities = densities.Densities(model, options, self.rows.names, self.rows.kept_as)
         identity = resuming.identity_of(trace, model, self._steps, call, self.rows.names)
-        attrs = {"tuning_steps": tune, "random_seed": identity["random_seed"]}
         start = model.initial_point(random_seed=0)  # PyMC's own is jittered anew in each job
-        adaptive = Adaptive(model, self._steps)
-        earlier = start_for(trace, model, chains, self._centring.shifts, options, adaptive.dense)
+        adaptive = starting.Adaptive(model, self._steps)
+        earlier = fit.start(chains, adaptive.dense)
         self.metric = adaptive.entries(start)
         density = density_probe(model, start, self._steps[-1])
-        self._run = run = Run(
-            trace,
+        self._run = run = fit.begin(
             "pymc",
             chains=chains,
             draws=draws,
             warmup=tune,
             concurrent=1 if is_population else min(call["cores"], chains),
-            identity=identity | self._centring.identity,
+            identity=identity,
             probes=[density, values_probe(self.rows.values, start)],
-            graph=model_graph(model),
-            attrs=attrs | self._centring.attrs,
+            attrs={"tuning_steps": tune, "random_seed": identity["random_seed"]},
             start=earlier,
-            **labels_of(model, options),
         )
         if earlier:
-            _move(call["initial_points"], earlier, model)
+            starting.move(call["initial_points"], earlier, model)
         # Evaluating a random model between steps would use up its random numbers.
         is_reported = isinstance(self._steps[-1], BaseHMC) or run.is_random
-        self.start, self.density = start, None if is_reported else partial(_total, density.evaluate)
+        self.start, self.terms = start, None if is_reported else density.evaluate
         resuming.check_exact(trace, self._steps, call)
-        workers.fork_if_unguarded(call)
+        frames.fork_if_unguarded(call)
         self._signals = signals.received
         self.closer = ThreadPoolExecutor(1, "tracestore-closing")
         self.started = time.perf_counter()
         with ExitStack() as opened:
             slots = [range(chains)] if is_population else range(chains)
             writers = [opened.enter_context(run.writer(slot)) for slot in slots]
-            store_data(run, model)  # only now, as a busy chain refuses the call
-            for name, group in (priors.drawn.of(model) or {}).items():
-                run.add_group(name, group)
+            fit.store_data(run)  # only now, as a busy chain refuses the call
             self._opened = opened.pop_all()
         # A population moves as one, so one writer commits all its chains together.
         self._teams = [_Team(self, writer, chains if is_population else None) for writer in writers]
@@ -126,7 +113,7 @@ class Sampling:
         )
         steps.attach(self._steps, schedule)
         if options:  # or PyMC would compute the log-likelihood again, in memory
-            others = {key: value for key, value in options.items() if key not in densities.GROUPS}
+            others = {key: value for key, value in options.items() if key not in DENSITIES}
             frames.set_argument("idata_kwargs", others)
         kept = self.rows.kept_as
         if all(kept.get(each.name, "draws") in (None, "moments") for each in model.free_RVs):
@@ -152,31 +139,11 @@ class Sampling:
         return _Fields(draw_idx=lengths, global_warnings=[])
 
     def to_inferencedata(self, save_warmup: bool = False) -> xr.DataTree:
-        if not self._run.is_pending:
-            self._densities.store(self._trace)
-        tree = self._run.tree()
+        save_warmup = save_warmup if self._save_warmup is None else self._save_warmup
+        tree = self._fit.finish(self._run, shows_warmup=save_warmup)
         if "posterior" not in tree.children:
             raise InvalidInputError(f"{self._trace.path}: sampling ended before its first draw.")
-        priors.fitted.note(self._model, tree["posterior"].dataset["draw"])
-        self._centring.spare_own_shift()
-        save_warmup = save_warmup if self._save_warmup is None else self._save_warmup
-        hidden = [name for name in tree.children if name.startswith("warmup_")]
-        return tree if save_warmup else tree.drop_nodes(hidden)
-
-
-def _total(terms: Evaluate, point: Mapping[str, np.ndarray]) -> object:
-    """None if it cannot be evaluated apart from the sampler, which must not stop for that."""
-    with suppress(Exception):
-        return total_of(terms, point)[DENSITY]
-    return None
-
-
-def _move(points: list[Json], start: Start, model: Model) -> None:
-    """In the list that `pm.sample` is about to hand to its chains."""
-    names = value_names(model)
-    for chain, point in enumerate(points):
-        moved = start.position(chain, {name: point[own] for name, own in names.items()})
-        points[chain] = {own: moved[name] for name, own in names.items()}
+        return tree
 
 
 class _Fields(SimpleNamespace):
@@ -194,7 +161,7 @@ class _Team:
         state = writer.state or {"chains": [None] * (members or 1), "seconds": 0.0}
         self.saved, self._earlier_seconds = state["chains"], state["seconds"]
         self.stored = self._at_start = writer.n_draws + writer.n_warmup
-        self._visits = Visits(state.get("visits", [])[1:], sampling.start, sampling.density)
+        self._visits = Visits(state.get("visits", [])[1:], sampling.start, sampling.terms)
         self._closing: Future[None] | None = None
         self._pending: list[tuple[Any, Any, Any]] = []
 

@@ -17,13 +17,7 @@ from pymc.step_methods.state import DataClassState
 from pymc.util import RandomGeneratorState
 
 from tracestore._utils.aliases import Json
-from tracestore.samplers.pymc.recording.unsaved import (
-    Fingerprints,
-    can_store,
-    fingerprints,
-    is_number,
-    left_out,
-)
+from tracestore.samplers.pymc.recording import unsaved
 
 STATE = "_tracestore_state"
 _CLASS = "state class"
@@ -69,7 +63,7 @@ class _Cursor:
     position: int
     chain: int = 0
     calls: int = 0
-    at_first: Fingerprints | None = None  # before the first real step in this process
+    at_first: unsaved.Fingerprints | None = None  # before the first real step in this process
 
 
 @cache
@@ -88,12 +82,13 @@ def _checkpointed(base: Any) -> type:
         if saved is not None and cursor.calls <= saved["draws"]:
             own = saved["steps"][cursor.position]
             if cursor.calls == saved["draws"]:
-                _restore(self, own)
+                vars(self).update(own["counters"])
+                self.sampling_state = _from_plain(own["state"], self.sampling_state)
             return {name: saved["point"][name] for name in point}, list(map(dict, own["stats"]))
         if cursor.calls == 1 and cursor.schedule.before_first:
             cursor.schedule.before_first(cursor.position, self, point)
         if cursor.at_first is None:
-            cursor.at_first = fingerprints(self)
+            cursor.at_first = unsaved.fingerprints(self)
         point, stats = base.step(self, point)
         if cursor.schedule.wants_state(cursor.chain, cursor.calls):
             state = _snapshot(self, stats, cursor.at_first)
@@ -105,11 +100,11 @@ def _checkpointed(base: Any) -> type:
     return type(base)(base.__name__, (base,), namespace)
 
 
-def _snapshot(step: BlockedStep, stats: list[Json], at_first: Fingerprints) -> Json:
+def _snapshot(step: BlockedStep, stats: list[Json], at_first: unsaved.Fingerprints) -> Json:
     state = _state_of(step)
     return {
         "state": _to_plain(state),
-        "unsaved": left_out(step, state, at_first),
+        "unsaved": unsaved.left_out(step, state, at_first),
         # Counters that PyMC's own state leaves out, such as that of divergences.
         "counters": _numbers(vars(step)),
         "stats": list(map(_numbers, stats)),  # what a progress bar shows meanwhile
@@ -129,12 +124,7 @@ def _state_of(step: BlockedStep) -> Any:
 
 
 def _numbers(values: Json) -> Json:
-    return {name: value for name, value in values.items() if is_number(value)}
-
-
-def _restore(step: BlockedStep, saved: Json) -> None:
-    vars(step).update(saved["counters"])
-    step.sampling_state = _from_plain(saved["state"], step.sampling_state)
+    return {name: value for name, value in values.items() if unsaved.is_number(value)}
 
 
 def _to_plain(state: Any) -> Json:
@@ -143,7 +133,7 @@ def _to_plain(state: Any) -> Json:
         value = getattr(state, entry.name)
         if isinstance(value, DataClassState):
             value = _to_plain(value)
-        if not entry.metadata.get("frozen") and can_store(value):
+        if not entry.metadata.get("frozen") and unsaved.can_store(value):
             plain[entry.name] = value
     return plain
 

@@ -1,27 +1,63 @@
-"""The state of an ensemble's moves, which emcee neither saves nor shows to a backend."""
+"""What a resume needs of the sampler, which emcee shows to no backend: its density and moves."""
 
-import inspect
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from traceback import walk_stack
+from typing import NamedTuple
 
 import emcee
+import numpy as np
 from emcee import moves
 
-from tracestore._utils.aliases import Json
-from tracestore.adapter import digest
+from tracestore._utils.aliases import Json, Named
+from tracestore.adapter import Commit, Known, Probe, digest
+from tracestore.adapter.probes import DENSITY, value_of
 from tracestore.errors import InvalidInputError, _warn
+from tracestore.formats.importers.arrays.emcee_hdf5 import blob_fields
 from tracestore.samplers._shared.snapshots import Snapshot, restored, snapshot, unsaved
 
+_WALKERS, _RECALLED_WALKERS = 4, 32
 _STATELESS = moves.StretchMove, moves.DEMove, moves.DESnookerMove, moves.WalkMove, moves.KDEMove
 
 
-def calling_sampler(backend: object) -> tuple[emcee.EnsembleSampler, emcee.State] | None:
-    """The sampler whose `sample` is calling this backend, and the state that it starts from."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+class Caller(NamedTuple):
+    sampler: emcee.EnsembleSampler
+    start: np.ndarray  # the walkers that its call begins with
+
+
+def caller_of(backend: object) -> Caller | None:
+    """The sampler whose `sample` is calling this backend."""
+    for frame, _ in walk_stack(sys._getframe()):
         if frame.f_code is emcee.EnsembleSampler.sample.__code__:
-            sampler = frame.f_locals["self"]
-            return (sampler, frame.f_locals["state"]) if sampler.backend is backend else None
+            sampler, state = frame.f_locals["self"], frame.f_locals["state"]
+            return Caller(sampler, state.coords) if sampler.backend is backend else None
     return None
+
+
+def probe_of(caller: Caller, last: emcee.State | None) -> Probe:
+    """The density at a few walkers. `last` is the run's newest step."""
+
+    def evaluate(walkers: np.ndarray) -> Named:
+        return _terms(*caller.sampler.compute_log_prob(np.array(walkers)))
+
+    def recall(commit: Commit) -> Iterator[Known]:
+        accepted = commit.draw().stats.get("accepted")
+        if last is None or accepted is None:
+            return
+        # One that has never moved may have a density that the user gave with the first state.
+        first = commit.draw(0).stats.get("lp", last.log_prob)
+        has_moved = accepted | (first != last.log_prob.astype(first.dtype))
+        if len(moved := np.flatnonzero(has_moved)[:_RECALLED_WALKERS]) > 1:
+            blobs = None if last.blobs is None else last.blobs[moved]
+            yield Known(evaluate, last.coords[moved], _terms(last.log_prob[moved], blobs))
+
+    return Probe(evaluate, [caller.start[:_WALKERS]], recall)
+
+
+def _terms(densities: np.ndarray, blobs: np.ndarray | None) -> Named:
+    """On a scale where a walker far out in a tail hides no other."""
+    fields = () if blobs is None else blob_fields(blobs)
+    return {DENSITY: np.arcsinh(densities)} | {value_of(name): field for name, field in fields}
 
 
 class Moves:

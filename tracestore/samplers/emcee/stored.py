@@ -1,19 +1,30 @@
-"""A stored ensemble in emcee's own shapes, read a block at a time."""
+"""A stored ensemble in emcee's own shapes: its steps, read a block at a time, and its state."""
 
 import logging
 from typing import Any
 
+import emcee
 import numpy as np
 from emcee import autocorr
 
-from tracestore._utils.aliases import Json
+from tracestore._utils.aliases import Json, PyTree
 from tracestore.adapter import Commit, ZarrTrace, last_commit, widened
 from tracestore.api import open as open_tree
 from tracestore.errors import DamagedRunError, InvalidInputError
 from tracestore.samplers.emcee.walker_schema import WalkerSchema, blob_fields
 
 
-class Snapshot:
+def checkpoint(state: emcee.State, moves: Json | None, dtype: np.dtype, has_keep: bool) -> PyTree:
+    """Usually just the generator's state. The step is added if the run does not store it whole."""
+    more: Json = {"moves": moves} if moves else {}
+    if has_keep or dtype.itemsize < state.coords.itemsize:
+        more |= {"chain": state.coords, "log_prob": state.log_prob}
+    if has_keep and state.blobs is not None:
+        more["blob_fields"] = dict(blob_fields(state.blobs))
+    return {"random_state": state.random_state, **more} if more else state.random_state
+
+
+class Stored:
     """One commit of an emcee run. A writer may go on meanwhile."""
 
     def __init__(self, trace: ZarrTrace, commit: Commit) -> None:
@@ -23,39 +34,53 @@ class Snapshot:
                 "choose another path."
             )
         self._trace, self._memory, self.commit = trace, trace.settings.memory, commit
-        self.layout = WalkerSchema.from_identity(commit.identity)
+        self.schema = WalkerSchema.from_identity(commit.identity)
         self.nwalkers, self.iteration = commit.chains, commit.draws
 
     @classmethod
-    def take(cls, trace: ZarrTrace) -> "Snapshot | None":
+    def take(cls, trace: ZarrTrace) -> "Stored | None":
         """None while the run has no steps."""
         return cls(trace, commit) if (commit := last_commit(trace)) else None
 
-    def latest_state(self) -> tuple["Snapshot", Json]:
-        """The checkpoint, with the snapshot that it belongs to."""
+    def latest_state(self) -> tuple["Stored", Json]:
+        """The checkpoint, with the commit that it belongs to."""
         try:
             saved = self.commit.state()
         except DamagedRunError:
-            newer = Snapshot.take(self._trace)  # a live writer removes old checkpoints
+            newer = Stored.take(self._trace)  # a live writer removes old checkpoints
             if newer is None or newer.iteration == self.iteration:
                 raise
             return newer.latest_state()
         return self, saved if isinstance(saved, dict) else {"random_state": saved}
 
+    def last_sample(self) -> emcee.State:
+        """From the `checkpoint`, and from the last step what that leaves out."""
+        stored, saved = self.latest_state()
+
+        def last(name: str) -> np.ndarray:
+            return saved[name] if name in saved else stored.read(name, slice(-1, None))[0]
+
+        if "blob_fields" in saved:
+            saved["blobs"] = np.zeros(self.nwalkers, self.schema.blobs)
+            for key, field in blob_fields(saved["blobs"]):
+                field[...] = saved["blob_fields"][key]
+        blobs = None if self.schema.blobs is None else last("blobs")
+        return emcee.State(last("chain"), last("log_prob"), blobs, saved["random_state"])
+
     def read(self, name: str, steps: slice) -> np.ndarray:
         """`"chain"`, `"log_prob"` or `"blobs"`, with axes (step, walker, ...)."""
-        tree, layout = open_tree(self._trace), self.layout
+        tree, schema = open_tree(self._trace), self.schema
         shape = len(range(self.iteration)[steps]), self.nwalkers
         group = tree["sample_stats" if name == "log_prob" else "posterior"].dataset
         targets: list[tuple[str, np.ndarray, Any]]
         if name == "chain":
-            result = np.empty((*shape, layout.ndim), layout.dtype)
-            targets = [(key, result, columns) for key, columns in layout.columns.items()]
+            result = np.empty((*shape, schema.ndim), schema.dtype)
+            targets = [(key, result, columns) for key, columns in schema.columns.items()]
         elif name == "blobs":
-            result = np.zeros(shape, layout.blobs)
+            result = np.zeros(shape, schema.blobs)
             targets = [(key, field, ...) for key, field in blob_fields(result)]
         else:
-            result = np.empty(shape, layout.dtype)
+            result = np.empty(shape, schema.dtype)
             targets = [("lp", result, ...)]
         for key, target, columns in targets:
             stored = widened(group, key).data[:, : self.iteration][:, steps]
@@ -74,8 +99,8 @@ class Snapshot:
         """What `emcee.autocorr.integrated_time` gives, without the whole chain in memory."""
         posterior = open_tree(self._trace)["posterior"].dataset
         length = len(range(self.iteration)[steps])
-        times = np.empty(self.layout.ndim)
-        for name, columns in self.layout.columns.items():
+        times = np.empty(self.schema.ndim)
+        for name, columns in self.schema.columns.items():
             stored = widened(posterior, name).data[:, : self.iteration][:, steps]
             indices = np.atleast_1d(np.arange(len(times))[columns])
             for block in _blocks(len(indices), 8 * length * self.nwalkers, self._memory):

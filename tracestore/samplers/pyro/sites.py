@@ -1,47 +1,79 @@
-"""A Pyro model as a resume evaluates it: each site's log density and value."""
+"""A Pyro model's sites: what a run stores of them, and how a resume evaluates them."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_feasible
 from pyro.infer.mcmc.util import initialize_model
+from pyro.poutine.util import site_is_subsample
 from torch.distributions import biject_to
 
 from tracestore._utils.aliases import Json, Named
-from tracestore.adapter import Commit, Known, Probe
+from tracestore.adapter import Commit, Graph, Known, Probe, ZarrTrace, digest, kept_as
 from tracestore.adapter.probes import DENSITY, density_of, points_around, spread_of, value_of
+from tracestore.errors import InvalidInputError
+from tracestore.samplers.pyro.chain import random_numbers_kept
 
 _RECALLED_DRAWS = 6
 
 
-@dataclass
 class Sites:
-    """A kernel's model with its arguments, or its potential.
+    """Those of a kernel's model with these arguments. A potential has none.
 
     Attributes:
-        first: The model's sites at some point.
-        omitted: Those of which nothing is kept.
+        observed, latent: The values of such sites, at some point.
+        deterministic: Such sites among `names`, each with whether any of it is kept.
     """
 
-    kernel: Any
-    args: Sequence[object]
-    kwargs: Named
-    first: Named
-    omitted: Collection[str]
-    _like: Json = field(default_factory=dict)  # a tensor of each latent site's type and device
+    def __init__(
+        self,
+        kernel: Any,
+        args: Sequence[object],
+        kwargs: Named,
+        trace: ZarrTrace,
+        names: Sequence[str] | None,
+    ) -> None:
+        self.kernel, self.args, self.kwargs = kernel, args, kwargs
+        self.first = _first_sites(kernel.model, args, kwargs) if kernel.model is not None else {}
+        self.observed, self.latent, computed = {}, {}, []
+        for name, site in self.first.items():
+            if site["infer"].get("_deterministic"):
+                computed.append(name)
+            elif not site["is_observed"]:
+                self.latent[name] = site["value"]
+            elif not site["infer"].get("is_auxiliary"):
+                self.observed[name] = site["value"]
+        storable = [*self.latent, *computed]
+        if self.first and (unknown := set(names or ()) - set(storable)):
+            raise InvalidInputError(f"save_params has {sorted(unknown)}, which the model does not.")
+        names = names or storable
+        kept = kept_as(trace, names) if self.first else {}
+        self.deterministic = {n: bool(kept.get(n, True)) for n in computed if n in names}
+        self._probed = [n for n in (*self.latent, *self.deterministic) if kept.get(n, True)]
+
+    def dims(self) -> Named:
+        return {name: _plates(site) for name, site in self.first.items()}
+
+    def graph(self) -> Graph:
+        """Pyro builds no program, so this is no more than the sites and their priors at a point."""
+        kinds = [(name, type(site["fn"]), site["value"].shape) for name, site in self.first.items()]
+        priors = [self.first[name]["fn"].log_prob(value) for name, value in self.latent.items()]
+        data = digest(self.args, self.kwargs, self.observed)
+        return Graph(
+            digest(kinds, priors), data, ["pyro-ppl", "torch"], names=("the model", "the data")
+        )
 
     def probe(self, initial_params: Named | None) -> Probe:
         """`initial_params` are those of one chain, and needed only with a potential."""
         if self.kernel.model is None:
-            self._like = dict(initial_params or {})
+            self._like = dict(initial_params or {})  # a tensor of each latent's type and device
             return Probe(self._potential, points_around(self._like), self._recall)
-        self._like = {n: site["value"] for n, site in self.first.items() if not site["is_observed"]}
-        start = {name: _unconstrained_zero(self.first[name]) for name in self._like}
+        self._like = self.latent
+        start = {name: _unconstrained_zero(self.first[name]) for name in self.latent}
         return Probe(self._terms, points_around(start), self._recall)
 
     def _tensors(self, point: Named) -> dict[str, torch.Tensor]:
@@ -68,12 +100,7 @@ class Sites:
         return terms | self._values(sites)
 
     def _values(self, sites: Named) -> Json:
-        stored = [
-            name
-            for name, site in self.first.items()
-            if site["infer"].get("_deterministic") or not site["is_observed"]
-        ]
-        return {value_of(name): sites[name]["value"] for name in stored if name not in self.omitted}
+        return {value_of(name): sites[name]["value"] for name in self._probed}
 
     def _traced(self, model: Any) -> Named:
         with torch.no_grad(), pyro.validation_enabled(False), poutine.block():
@@ -119,3 +146,27 @@ def _unconstrained_zero(site: Named) -> torch.Tensor:
     if site["fn"].has_enumerate_support:
         return torch.tensor(0)
     return torch.zeros_like(biject_to(site["fn"].support).inv(site["value"]))
+
+
+def _first_sites(model: Any, args: Sequence[object], kwargs: Named) -> dict[str, Any]:
+    """The model's sites at a fixed point, found without using up the caller's random numbers."""
+    with random_numbers_kept(), torch.no_grad(), poutine.block():
+        torch.default_generator.manual_seed(0)
+        started = InitMessenger(init_to_feasible)(model)
+        nodes = poutine.trace(started).get_trace(*args, **kwargs).nodes
+    return {
+        n: site
+        for n, site in nodes.items()
+        if site["type"] == "sample" and not site_is_subsample(site)
+    }
+
+
+def _plates(site: Named) -> list[str | None]:
+    shape = site["value"].shape
+    events = 0 if site["infer"].get("_deterministic") else site["fn"].event_dim
+    dims: list[str | None] = [None] * len(shape)
+    for frame in site["cond_indep_stack"]:
+        axis = len(shape) - events + frame.dim if frame.vectorized else -1
+        if axis >= 0 and shape[axis] == frame.size:
+            dims[axis] = frame.name
+    return dims
