@@ -8,6 +8,7 @@ import xarray as xr
 
 import tracestore as ts
 from tracestore.errors import InvalidInputError
+from tracestore.store.write import feeding
 from tracestore.store.write import writer as writing
 
 Pair = namedtuple("Pair", "first second")
@@ -31,9 +32,9 @@ def write(path, draws, stats=None):
 
 @pytest.mark.parametrize("make", DRAWS.values(), ids=DRAWS)
 def test_nested_draws_are_taken_apart_only_at_the_end_of_a_shard(make, tmp_path, monkeypatch):
-    draws, flatten, calls = [make(float(i)) for i in range(40)], writing.flatten, []
+    draws, flatten, calls = [make(float(i)) for i in range(40)], feeding.flatten, []
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "flatten", lambda *args: calls.append(args) or flatten(*args))
+        patch.setattr(feeding, "flatten", lambda *args: calls.append(args) or flatten(*args))
         quick = write(tmp_path / "quick", draws, {"sampler": {"energy": 1.0}})
     assert len(calls) <= 2 * 4
     monkeypatch.setattr(writing, "fill_row", lambda *_: False)

@@ -4,14 +4,14 @@ import json
 import numbers
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from tracestore._utils.aliases import Json
+from tracestore._utils.aliases import Json, Named
 from tracestore._utils.digests import digest, is_opaque, labels_in
 from tracestore.errors import InvalidInputError, RunExistsError
-from tracestore.store.format.catalog import Manifest
+from tracestore.store.backends import Source
+from tracestore.store.format.catalog import Manifest, load_manifest
 from tracestore.store.format.records import Record
 from tracestore.store.format.values import plain
 from tracestore.store.write.intake.keeping import WHOLE
@@ -29,7 +29,9 @@ def as_identity(given: object) -> Json:
     return {name: _comparable(name, value) for name, value in given.items()}
 
 
-def loop_identity(given: Any) -> Json:
+def loop_identity(given: Named | None) -> Json:
+    if given is None:
+        return {}
     identity = as_identity(given)
     for name, value in given.items():
         if labels := list(labels_in(value)):
@@ -150,3 +152,17 @@ def check_agrees(settings: Settings, manifest: Manifest) -> None:
         )
     if settings.keep:
         settings.keep.check(_variables(manifest))
+
+
+def check_same_arrays(source: Source, ours: Manifest) -> None:
+    """Raise if a writer in another process has planned the new run otherwise."""
+
+    def layouts(manifest: Manifest) -> list[tuple[object, ...]]:
+        specs = (spec for group in manifest.groups.values() for spec in group.taken)
+        return [(x.key, x.role, x.shape, x.dtype, x.chunks, x.shards) for x in specs]
+
+    found = load_manifest(source)
+    if found is None or layouts(found) != layouts(ours):
+        raise InvalidInputError(
+            f"{source.path}: another writer began this run with other variables or chunks."
+        )

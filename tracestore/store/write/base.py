@@ -18,21 +18,18 @@ def _is_whole(array: PyTree) -> bool:
 class Base:
     """Appended arrays are known by their first values, as a loop may rename or copy them."""
 
-    def __init__(self) -> None:
+    def __init__(self, identity: Named) -> None:
         self._declared: list[PyTree] = []
-        self._modules: list[PyTree] = []
-        self._frozen: list[PyTree] = []  # of the modules that count
-        self._seen: list[bytes] = []
-        self._appended: set[bytes] | None = None
-        self.attrs: Json = {}
-
-    def add_identity(self, identity: Named) -> None:
         base = identity.get("base")
         if is_torch(base, "nn.Module"):
             self._declared = base_weights(base)
         elif children_of(base):
             self._declared = [x for _, _, x in walk({"base": base}) if getattr(x, "ndim", 0)]
-        self.add_modules(each for each in identity.values() if is_torch(each, "nn.Module"))
+        self._modules = [each for each in identity.values() if is_torch(each, "nn.Module")]
+        self._frozen: list[PyTree] = []  # of the modules that count
+        self._seen: list[bytes] = []
+        self._appended: set[bytes] | None = None
+        self.attrs: Json = {}
 
     def add_modules(self, modules: Iterable[PyTree]) -> None:
         """Only one that has an appended weight counts. Others may be teachers or averages."""

@@ -1,106 +1,116 @@
-"""Draws on their way to disk: a buffer that fills while another is written."""
+"""Draws on their way to disk: rows that fill while others are written."""
 
-import itertools
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tracestore._utils.pieces import pinned_array, slices_within
 from tracestore._utils.workers import finish
-from tracestore.store.backends import Folder
 from tracestore.store.format.arrays import Position, StoredArray
+from tracestore.store.format.catalog import kind_of
 from tracestore.store.write.lanes import Lane
+from tracestore.store.write.ledger import Ledger
+from tracestore.store.write.tails import SMALL_FILE, next_edges
 
 type Writes = list[Future[Any]]
 
 
-class Track(NamedTuple):
-    """A lane, and the arrays that it is written to."""
+class Track:
+    """A lane's two arrays of shape (row, chain, ...). The second is made when the first is full."""
 
-    lane: Lane
-    kept: StoredArray
-    warmup: StoredArray
+    def __init__(self, lane: Lane, chains: int) -> None:
+        self.lane, self.rows = lane, lane.spec.shards[1]
+        self._allocate = pinned_array if lane.is_on_gpu else np.empty
+        self.filling = self._allocate((self.rows, chains, *map(len, lane.stored)), lane.spec.dtype)
+        self._spare = self.filling
 
-    def array(self, is_warmup: bool) -> StoredArray:
-        return self.warmup if is_warmup else self.kept
+    def swap(self) -> None:
+        if self._spare is self.filling:
+            self._spare = self._allocate(self.filling.shape, self.lane.spec.dtype)
+        self.filling, self._spare = self._spare, self.filling
 
-    def columns(self) -> Iterator[Position]:
-        """Where its shards lie along the variable's own axes."""
-        axes = zip(self.lane.stored, self.kept.spec.shards[2:], strict=True)
-        return itertools.product(*(range(x.start // n, -(-x.stop // n)) for x, n in axes))
+    def last(self, count: int) -> np.ndarray:
+        """The newest row of a chain that has `count` draws."""
+        held = self.filling if count % self.rows else self._spare
+        return held[(count - 1) % self.rows]
 
 
-class Buffer:
-    """For all variables whose shards have so many rows, which are therefore written together.
+class Buffer(ABC):
+    """Tracks that have so many rows, and are therefore full at the same time."""
 
-    Attributes:
-        filling: Of each lane by its number, an array of shape (row, chain, ...).
-    """
-
-    def __init__(self, rows: int, tracks: dict[int, Track], chains: range, folder: Folder) -> None:
-        self.rows, self._tracks, self._chains, self._folder = rows, tracks, chains, folder
-        self.filling = self._allocate()
-        self._spare: dict[int, np.ndarray] = {}
+    def __init__(self, rows: int, tracks: list[Track]) -> None:
+        self.rows, self._tracks = rows, tracks
         self._spare_writes: Writes = []
-        self._partial_writes: Writes = []
-
-    def _allocate(self) -> dict[int, np.ndarray]:
-        filling = {}
-        for number, (lane, *_) in self._tracks.items():
-            shape = self.rows, len(self._chains), *map(len, lane.stored)
-            filling[number] = (pinned_array if lane.is_on_gpu else np.empty)(shape, lane.spec.dtype)
-        return filling
+        self._partial_writes: Writes = []  # of the rows that are still filling
 
     @property
     def writes(self) -> Writes:
         return self._spare_writes + self._partial_writes
 
-    def last(self, count: int) -> list[tuple[int, np.ndarray]]:
-        """Each lane's number and newest row, in a chain that has `count` draws."""
-        held = self.filling if count % self.rows else self._spare
-        return [(number, rows[(count - 1) % self.rows]) for number, rows in held.items()]
-
-    def load(self, warmup: bool, count: int) -> None:
-        """Take up the unfinished last shards of a chain that has `count` draws."""
-        held = count % self.rows
-        if held:
-            finish(self.writes)
-            for number, rows in self.filling.items():
-                track = self._tracks[number]
-                index = self._chains, range(count - held, count), *track.lane.stored
-                rows[:held] = track.array(warmup).read(index).swapaxes(0, 1)
-
-    def write_partly(self, warmup: bool, edges: tuple[int, ...]) -> None:
-        """Write the last files of a tail, or else the shards so far. Later rows go on filling."""
-        finish(self._partial_writes)
-        span = range(*edges[-2:]) if edges[1:] else None
-        self._partial_writes = self._write(warmup, edges[-1], span)
-
     def retire(self, warmup: bool, count: int) -> Writes:
-        """Write the buffer and switch to the other, waiting until that is free."""
+        """Write the rows and switch to the spare ones, waiting until those are free."""
         finish(self._partial_writes)  # an older version of the same file must land first
         writes = self._write(warmup, count)
         earlier, self._spare_writes, self._partial_writes = self._spare_writes, writes, []
         finish(earlier)
-        self.filling, self._spare = self._spare or self._allocate(), self.filling
+        for track in self._tracks:
+            track.swap()
         return writes
 
-    def _write(self, warmup: bool, count: int, span: range | None = None) -> Writes:
+    @abstractmethod
+    def _write(self, warmup: bool, count: int) -> Writes: ...
+
+
+class Shards(Buffer):
+    """Variables whose draws are stored. `arrays` has also those that other processes write.
+
+    Attributes:
+        edges: Of what commits have written of the unfinished shards, as in a `Tail`.
+    """
+
+    def __init__(self, ledger: Ledger, tracks: list[Track], arrays: list[StoredArray]) -> None:
+        super().__init__(arrays[0].spec.shards[1], tracks)
+        self._chains, self._folder = ledger.chains, ledger.target
+        self._arrays = {(x.is_warmup, kind_of(x.group), x.spec.name): x for x in arrays}
+        widest = len(self._chains) * max(array.spec.draw_bytes for array in arrays)
+        self._small = SMALL_FILE // max(1, widest)
+        self.edges: tuple[int, ...] = ()
+        self._written = 0  # draws of this phase
+
+    def _array(self, lane: Lane, warmup: bool) -> StoredArray:
+        return self._arrays[warmup, lane.kind, lane.spec.name]
+
+    def load(self, warmup: bool, count: int) -> None:
+        """Take up the unfinished last shards of a chain that has `count` draws."""
+        self._written, held = count, count % self.rows
+        if held:
+            finish(self.writes)
+            for track in self._tracks:
+                index = self._chains, range(count - held, count), *track.lane.stored
+                track.filling[:held] = self._array(track.lane, warmup).read(index).swapaxes(0, 1)
+
+    def write_partly(self, warmup: bool, count: int, is_last: bool) -> None:
+        """Start to write the first `count` draws. The last commit leaves none of them in tails."""
+        if count > self._written or (is_last and self.edges[1:]):
+            edges = next_edges(self.edges, count, self.rows, self.rows if is_last else self._small)
+            finish(self._partial_writes)
+            self._partial_writes = self._write(warmup, count, edges)
+
+    def _write(self, warmup: bool, count: int, edges: tuple[int, ...] = ()) -> Writes:
+        """The last files of a tail, if the `edges` have one, or else the shards so far."""
+        self._written, self.edges = count, edges
+        span = range(*edges[-2:]) if edges[1:] else None
         held = slice(span.start % self.rows if span else 0, (count - 1) % self.rows + 1)
 
-        def write(shard: tuple[Track, Position, np.ndarray]) -> None:
-            track, column, rows = shard
-            array = track.array(warmup)
+        def write(shard: tuple[Lane, Position, np.ndarray]) -> None:
+            lane, column, rows = shard
+            array = self._array(lane, warmup)
             position = self._chains.start // array.spec.shards[0], (count - 1) // self.rows, *column
             region = array.indices(position, array.spec.shape)[2:]
-            block = rows[held, :, *slices_within(region, track.lane.stored)].swapaxes(0, 1)
+            block = rows[held, :, *slices_within(region, lane.stored)].swapaxes(0, 1)
             (array.tail(span) if span else array).write_shard(position, block)
 
-        shards = [
-            (track, column, self.filling[number])
-            for number, track in self._tracks.items()
-            for column in track.columns()
-        ]
+        shards = [(x.lane, column, x.filling) for x in self._tracks for column in x.lane.columns()]
         return self._folder.start_puts(write, shards)

@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Callable
 
-import numpy as np
-
 from tracestore._utils import signals
 from tracestore._utils.aliases import PyTree
 from tracestore._utils.pieces import numpy_type
-from tracestore._utils.states import PlainState
+from tracestore._utils.states import PlainState, is_deferred
+from tracestore.errors import InvalidInputError
 from tracestore.store.format.checkpoints import Checkpoint
+from tracestore.store.write.base import Base
 from tracestore.store.write.frozen import Frozen
 from tracestore.store.write.intake.draws import LARGE_TENSOR
 from tracestore.store.write.intake.states import Mirrored, has_moved_on, mirrored, proved
@@ -27,14 +27,13 @@ class Checkpointing:
 
     Attributes:
         unasked: What came with the last draw, if that was a function which has not been called.
-        is_proved: Whether a state has been read back.
     """
 
-    def __init__(self, ledger: Ledger, frozen: Frozen) -> None:
-        self._ledger, self._frozen = ledger, frozen
+    def __init__(self, ledger: Ledger, frozen: Frozen, base: Base) -> None:
+        self._ledger, self._frozen, self._base = ledger, frozen, base
         self.unasked: Unasked | None = None
         self._due = 0.0  # when a function is next called
-        self.is_proved = False
+        self._is_proved = False  # whether a state has been read back
         self._mirrored: Mirrored = {}  # by the last state that a function gave
 
     def is_due(self, draws: int) -> bool:
@@ -44,7 +43,7 @@ class Checkpointing:
         return draws == self._ledger.settings.draws or time.monotonic() >= self._due
 
     def _plain(self, state: PyTree, *, is_copied: bool) -> PlainState:
-        self._frozen.base.look_again()
+        self._base.look_again()
         with self._frozen.taking("state"):
             return PlainState(state, is_copied=is_copied, file_of=self._file_of)
 
@@ -52,27 +51,49 @@ class Checkpointing:
         """Only the first state adds files. An average of weights is frozen too, and yet moves."""
         if type(tensor) is not sys.modules["torch"].Tensor or tensor.is_meta:
             return None
-        if is_frozen and not self.is_proved and tensor.numel() >= LARGE_TENSOR:
+        if is_frozen and not self._is_proved and tensor.numel() >= LARGE_TENSOR:
             dtype = numpy_type(tensor.dtype).name
             return self._frozen.name(tensor, "weights in the state", dtype, owner)
         return self._frozen.known_name(tensor)
 
-    def checkpoint(self, state: PyTree, pipeline: Pipeline | None) -> Checkpoint:
-        """For a commit that comes before the state changes again."""
+    def take(self, state: PyTree, pipeline: Pipeline) -> None:
+        """For a commit that comes before the state changes again, so nothing is copied."""
         plain = self._plain(state, is_copied=False)
-        if pipeline is not None:
-            self._mirrored = mirrored(plain.tree, self._last_draw(pipeline))
-        return Checkpoint(plain.tree) if self.is_proved else self._proved(plain)
+        self._mirrored = mirrored(plain.tree, pipeline.last_draw())
+        checkpoint = Checkpoint(plain.tree) if self._is_proved else self._proved(plain)
+        if self._ledger.manifest is None:
+            raise InvalidInputError("A checkpoint needs a draw before it. Add one first.")
+        pipeline.mark(checkpoint)
+        self.unasked = None
 
-    def copy(self, state: PyTree) -> Checkpoint | PyTree:
-        """For a later commit, which packs it unless a newer one has come."""
-        plain = self._plain(state, is_copied=True)
-        return plain.tree if self.is_proved else self._proved(plain)
+    def add_with(self, state: PyTree, add: Callable[[], object], pipeline: Pipeline) -> None:
+        """Add draws, and copy their state. A later commit packs it, unless a newer one has come."""
+        pipeline.awaits_state, self.unasked = True, None
+        try:
+            if is_deferred(state):
+                self._add_and_ask(state, add, pipeline)
+            else:
+                plain = self._plain(state, is_copied=True)
+                copied = plain.tree if self._is_proved else self._proved(plain)
+                add()
+                pipeline.mark(copied)
+        finally:
+            pipeline.awaits_state = False
 
-    def ask(self, function: Callable[[], PyTree], pipeline: Pipeline) -> None:
-        plain = self._plain(function(), is_copied=True)
-        pipeline.mark(plain.tree if self.is_proved else self._proved(plain))
-        self._mirrored = mirrored(plain.tree, self._last_draw(pipeline))
+    def _add_and_ask(
+        self, function: Callable[[], PyTree], add: Callable[[], object], pipeline: Pipeline
+    ) -> None:
+        is_first = not pipeline.is_started
+        add()
+        pipeline.start()
+        try:
+            plain = self._plain(function(), is_copied=True)
+            pipeline.mark(plain.tree if self._is_proved else self._proved(plain))
+            self._mirrored = mirrored(plain.tree, pipeline.last_draw())
+        except Exception as error:
+            if is_first:  # a draw without a checkpoint would be made twice by a resume
+                pipeline.fail(error)
+            raise
         self._due = time.monotonic() + self._ledger.settings.commit_every / 4
 
     def ask_at_close(self, pipeline: Pipeline) -> str | None:
@@ -93,7 +114,7 @@ class Checkpointing:
             return None
         try:
             state = self._plain(function(), is_copied=False).tree
-            if has_moved_on(state, self._last_draw(pipeline), self._mirrored):
+            if has_moved_on(state, pipeline.last_draw(), self._mirrored):
                 return "it has changed since the last draw"
             pipeline.mark(Checkpoint(state))
         except Exception as error:  # the program may have let go of what the function needs
@@ -102,11 +123,6 @@ class Checkpointing:
 
     def _proved(self, plain: PlainState) -> Checkpoint:
         checkpoint = proved(plain)
-        self._frozen.base.add_modules(plain.modules)
-        self.is_proved = True
+        self._base.add_modules(plain.modules)
+        self._is_proved = True
         return checkpoint
-
-    def _last_draw(self, pipeline: Pipeline) -> list[np.ndarray]:
-        """Without the stats."""
-        rows = zip(pipeline.last_draw(), pipeline.lanes or (), strict=False)
-        return [row for row, lane in rows if lane.kind == "posterior"]

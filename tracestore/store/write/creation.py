@@ -5,14 +5,12 @@ import json
 import math
 import numbers
 import uuid
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracestore._utils.aliases import Shape
 from tracestore._utils.sizes import check_fits
 from tracestore.errors import InvalidInputError
 from tracestore.store.backends import Folder
@@ -33,7 +31,7 @@ from tracestore.store.format.schema import (
 from tracestore.store.format.values import pack, plain
 from tracestore.store.write.groups import fixed_arrays, keys_for
 from tracestore.store.write.intake.dimensions import AXES, label_axes
-from tracestore.store.write.intake.draws import Leaf, Leaves
+from tracestore.store.write.intake.draws import Given, Leaf, Leaves
 from tracestore.store.write.intake.keeping import AS_MOMENTS
 from tracestore.store.write.settings import Settings
 
@@ -41,12 +39,6 @@ from tracestore.store.write.settings import Settings
 class Plan(NamedTuple):
     manifest: Manifest
     labels: dict[str, list[tuple[ArraySpec, np.ndarray]]]  # the coordinates, by kind
-
-    def known_as(self, uid: str | None, begun_by: str) -> "Plan":
-        groups = self.manifest.groups
-        if uid is not None:
-            groups = {kind: replace(group, uid=uid) for kind, group in groups.items()}
-        return Plan(replace(self.manifest, groups=groups, begun_by=begun_by), self.labels)
 
     def write(self, folder: Folder) -> None:
         arrays = [
@@ -58,147 +50,158 @@ class Plan(NamedTuple):
         self.manifest.save(folder)
 
 
+class _Variable(NamedTuple):
+    """A leaf of the first draw, and how it is stored."""
+
+    kind: str
+    leaf: Leaf
+    dtype: np.dtype
+    is_summed: bool = False  # kept as moments
+    is_frozen: bool = False
+    tied_to: str | None = None
+
+    @property
+    def draw_bytes(self) -> int:
+        """What one chain's draw takes of this process's buffers."""
+        return 8 if self.is_frozen or self.tied_to else self.leaf.held_values * self.dtype.itemsize
+
+
 def plan_run(
     settings: Settings,
-    first: Mapping[str, Leaves],
+    first: Given,
     *,
     chains: int,
     writer_chains: int,
     writers: int,
+    uid: str | None = None,
+    begun_by: str = "",
 ) -> Plan:
-    """The run for a first draw by kind. `writers` is how many share the memory budget."""
-    first = {kind: leaves for kind, leaves in first.items() if leaves}
-    prefix = WEIGHTED if _is_weighted(settings, first) else ""
-    settings.keep.check(first["posterior"].names)
-    keep = settings.keep.choices(first["posterior"].names)
-    if prefix and AS_MOMENTS in keep.values():
+    """The run for a first draw. `writers` is how many share the memory budget."""
+    posterior, stats = first["posterior"], first.get("sample_stats", Leaves())
+    is_weighted = _is_weighted(settings, stats)
+    settings.keep.check(posterior.names)
+    keep = settings.keep.choices(posterior.names)
+    if is_weighted and AS_MOMENTS in keep.values():
         raise InvalidInputError(
             "These draws are weighted, and moments would count them all alike. Keep them as draws."
         )
-    dtypes = {kind: {n: x.dtype for n, x in first[kind].items()} for kind in first}
-    dtypes["posterior"] = settings.keep.dtypes(dtypes["posterior"])
-    frozen, ties = _stored_once(settings, first["posterior"])
-    everything = [(kind, name) for kind, leaves in first.items() for name in leaves]
-    _check_overrides(settings, {*keep, *(name for _, name in everything)})
-    sizes = [
-        8 * writer_chains
-        if kind == "posterior" and (name in frozen or name in ties)
-        else _held_values(first[kind][name]) * dtypes[kind][name].itemsize * writer_chains
-        for kind, name in everything
-    ]
+    variables = [*_posterior_variables(settings, posterior)]
+    variables += [_Variable("sample_stats", leaf, leaf.dtype) for leaf in stats.values()]
+    _check_overrides(settings, {*keep, *posterior, *stats})
     budget = int(settings.memory * planner.BUFFER_SHARE / writers)
-    warmup = settings.warmup * settings.stores_warmup
-    longest = max(settings.draws or 0, warmup) if settings.draws else None
-    rows = dict(zip(everything, planner.plan_rows(sizes, budget, longest), strict=True))
+    warmup = settings.warmup if settings.stores_warmup else 0
+    longest = max(settings.draws, warmup) if settings.draws else None
+    rows = planner.plan_rows([x.draw_bytes * writer_chains for x in variables], budget, longest)
     groups, coordinates = {}, {}
     for kind, leaves in first.items():
-        shapes = {name: leaf.shape[2:] for name, leaf in leaves.items()}
+        if not leaves:
+            continue
         # A statistic that shares a variable's name does not share its dimensions.
-        theirs = () if kind == "posterior" else first["posterior"]
-        given = {name: dims for name, dims in settings.dims.items() if name not in theirs}
-        dims, labels = label_axes(shapes, given, settings.coords)
+        named = {
+            n: x for n, x in settings.dims.items() if leaves is posterior or n not in posterior
+        }
+        shapes = {name: leaf.shape[2:] for name, leaf in leaves.items()}
+        dims, labels = label_axes(shapes, named, settings.coords)
         keys = keys_for(labels, [*SAMPLE_DIMS, *leaves])
-        specs = []
-        for name, leaf in leaves.items():
-            dtype, shape, count = dtypes[kind][name], shapes[name], rows[kind, name]
-            is_summed = not theirs and keep.get(name) == AS_MOMENTS
-            wider, constant = leaf.dtype.name if dtype != leaf.dtype else "", {}
-            if not theirs and name in frozen:
-                constant = {"shape": [*shape], "dtype": leaf.dtype.name, "piece": [*leaf.piece]}
-                shape = tuple(-(-size // n) for size, n in zip(shape, leaf.piece, strict=True))
-                dtype, wider, layout = np.dtype(np.int64), "", (writer_chains, count)
-                chunking = planner.Chunking(*[(*layout, *(1 for _ in shape))] * 2)
-                compressor = choose_compressor("zstd", dtype)
-            elif is_summed:
-                chunking, compressor = planner.plan_moments(shape, count, writer_chains), None
-            else:
-                chunking = _chunking(
-                    settings, name, shape, dtype.itemsize, count, chains, writer_chains
-                )
-                chunking = planner.fitted_to_pieces(chunking, shape, leaf.piece)
-                compressor = choose_compressor(_chosen(settings.compressor, name, "auto"), dtype)
-            spec = ArraySpec(
-                name=name,
-                key=keys[name],
-                dims=(*SAMPLE_DIMS, *dims[name]),
-                shape=(chains, 0, *shape),
-                dtype=dtype.name,
-                chunks=chunking.chunks,
-                shards=chunking.shards,
-                compressor=compressor,
-                role="moments" if is_summed else "draws",
-                attrs=pack(settings.variable_attrs.get(kind, {}).get(name, {}))
-                | ({"nested_path": json.dumps(leaf.path)} if leaf.path != (name,) else {})
-                | ({AXES: "\n".join(leaf.axes)} if leaf.axes[1:] else {})
-                | ({ROUNDED_FROM: wider} if wider else {}),
-                given=wider,
-                constant=constant,
-            )
-            if not theirs and name in ties:
-                spec = replace(spec, role="tied", key=keys[ties[name]])
-            taken = {name, *spec.dims} & {*MOMENT_LABELS} if is_summed else None
-            if taken:
-                raise InvalidInputError(
-                    f"Moments are labelled by {taken.pop()!r}, so {name!r} cannot be kept as "
-                    "moments. Rename that variable or dimension."
-                )
-            held = f"{name!r} of shape {shape}, in chunks of {spec.shards[1]:,} draws,"
-            values = math.prod(shape) if constant else _held_values(leaf)
-            check_fits(math.prod(spec.shards[:2]) * values * dtype.itemsize, held)
-            specs.append(spec)
+        specs = [
+            _spec(settings, each, dims[each.leaf.name], keys, count, chains, writer_chains)
+            for each, count in zip(variables, rows, strict=True)
+            if each.kind == kind
+        ]
         coordinates[kind] = fixed_arrays(labels, keys)
         specs += [spec for spec, _ in coordinates[kind]]
         dim_keys = {str(dim): keys[str(dim)] for dim in labels.dims}
-        attrs = {OUTLINE: json.dumps(leaves.outline)} if leaves.outline and not theirs else {}
-        groups[kind] = GroupSpec(uuid.uuid4().hex, tuple(specs), dim_keys, attrs)
+        has_outline = leaves is posterior and leaves.outline
+        attrs = {OUTLINE: json.dumps(leaves.outline)} if has_outline else {}
+        groups[kind] = GroupSpec(uid or uuid.uuid4().hex, tuple(specs), dim_keys, attrs)
     manifest = Manifest(
-        chains,
-        writer_chains,
-        groups,
-        datetime.datetime.now(datetime.UTC).isoformat(),
-        plain(settings.identity),
-        settings.labels,
-        pack({"tracestore_version": version("tracestore"), **settings.attrs}),
+        chains=chains,
+        writer_chains=writer_chains,
+        groups=groups,
+        created_at=datetime.datetime.now(datetime.UTC).isoformat(),
+        identity=plain(settings.identity),
+        labels=settings.labels,
+        attrs=pack({"tracestore_version": version("tracestore"), **settings.attrs}),
+        begun_by=begun_by,
         keep=keep,
         saves_warmup=settings.stores_warmup,
-        prefix=prefix,
+        prefix=WEIGHTED if is_weighted else "",
         probes=settings.probes,
     )
     return Plan(manifest, coordinates)
 
 
-def _held_values(leaf: Leaf) -> int:
-    return sum(math.prod(map(len, region)) for region in leaf.regions)
+def _posterior_variables(settings: Settings, leaves: Leaves) -> Iterator[_Variable]:
+    """Frozen weights are stored once, as are tied ones that are kept alike."""
+    keep, frozen, ties = settings.keep, {*leaves.frozen()}, leaves.ties()
+    dtypes = keep.dtypes({name: leaf.dtype for name, leaf in leaves.items()})
+    for name, leaf in leaves.items():
+        is_frozen = name in settings.constants or (name in frozen and keep.allows_once(name))
+        is_tied = name in ties and keep.allows_once(name) and keep.of(name) == keep.of(ties[name])
+        is_summed, tied_to = keep.of(name) == AS_MOMENTS, ties[name] if is_tied else None
+        yield _Variable("posterior", leaf, dtypes[name], is_summed, is_frozen, tied_to)
 
 
-def _stored_once(settings: Settings, leaves: Leaves) -> tuple[set[str], dict[str, str]]:
-    """The frozen variables, and those that are tied to another which is kept alike."""
-    keep = settings.keep
-    frozen = {*filter(keep.allows_once, leaves.frozen()), *settings.constants}
-    ties = {
-        name: other
-        for name, other in leaves.ties().items()
-        if keep.allows_once(name) and keep.of(name) == keep.of(other)
-    }
-    return frozen, ties
+def _spec(
+    settings: Settings,
+    variable: _Variable,
+    dims: tuple[str, ...],
+    keys: Mapping[str, str],
+    rows: int,
+    chains: int,
+    writer_chains: int,
+) -> ArraySpec:
+    leaf, name, dtype = variable.leaf, variable.leaf.name, variable.dtype
+    shape, held_values, constant = leaf.shape[2:], leaf.held_values, {}
+    wider = leaf.dtype.name if dtype != leaf.dtype else ""
+    if variable.is_summed and (taken := {name, *dims} & {*MOMENT_LABELS}):
+        raise InvalidInputError(
+            f"Moments are labelled by {taken.pop()!r}, so {name!r} cannot be kept as moments. "
+            "Rename that variable or dimension."
+        )
+    if variable.is_frozen:  # the array has the number of each piece's file
+        constant = {"shape": [*shape], "dtype": leaf.dtype.name, "piece": [*leaf.piece]}
+        shape = tuple(-(-size // n) for size, n in zip(shape, leaf.piece, strict=True))
+        dtype, wider, held_values = np.dtype(np.int64), "", math.prod(shape)
+        chunk = writer_chains, rows, *(1 for _ in shape)
+        chunking, compressor = planner.Chunking(chunk, chunk), choose_compressor("zstd", dtype)
+    elif variable.is_summed:
+        chunking, compressor = planner.plan_moments(shape, rows, writer_chains), None
+    else:
+        chunking = _chunking(settings, variable, rows, chains, writer_chains)
+        chunking = planner.fitted_to_pieces(chunking, shape, leaf.piece)
+        compressor = choose_compressor(_chosen(settings.compressor, name, "auto"), dtype)
+    held = f"{name!r} of shape {shape}, in chunks of {chunking.shards[1]:,} draws,"
+    check_fits(math.prod(chunking.shards[:2]) * held_values * dtype.itemsize, held)
+    return ArraySpec(
+        name=name,
+        key=keys[variable.tied_to or name],
+        dims=(*SAMPLE_DIMS, *dims),
+        shape=(chains, 0, *shape),
+        dtype=dtype.name,
+        chunks=chunking.chunks,
+        shards=chunking.shards,
+        compressor=compressor,
+        role="tied" if variable.tied_to else "moments" if variable.is_summed else "draws",
+        attrs=pack(settings.variable_attrs.get(variable.kind, {}).get(name, {}))
+        | ({"nested_path": json.dumps(leaf.path)} if leaf.path != (name,) else {})
+        | ({AXES: "\n".join(leaf.axes)} if leaf.axes[1:] else {})
+        | ({ROUNDED_FROM: wider} if wider else {}),
+        given=wider,
+        constant=constant,
+    )
 
 
-def _is_weighted(settings: Settings, first: Mapping[str, Leaves]) -> bool:
-    stats = first.get("sample_stats", ())
+def _is_weighted(settings: Settings, stats: Leaves) -> bool:
     if (named := settings.attrs.get("weighted_by")) and named not in (*stats, "log_weight"):
         raise InvalidInputError(f"attrs has weighted_by={named!r}, but the draw has no such stat.")
     return weight_stat(settings.attrs, stats) is not None
 
 
 def _chunking(
-    settings: Settings,
-    name: str,
-    shape: Shape,
-    itemsize: int,
-    rows: int,
-    chains: int,
-    writer_chains: int,
+    settings: Settings, variable: _Variable, rows: int, chains: int, writer_chains: int
 ) -> planner.Chunking:
+    name, shape, itemsize = variable.leaf.name, variable.leaf.shape[2:], variable.dtype.itemsize
     choice = _chosen(settings.chunks, name, None)
     if isinstance(choice, numbers.Integral) and int(choice) > 0:
         rows = int(choice)

@@ -11,12 +11,11 @@ from tracestore.store.backends import RUN, Folder, Location, Source, folder_at
 from tracestore.store.format import catalog, constants, inventory
 from tracestore.store.format.catalog import Manifest
 from tracestore.store.format.documents import ROOT, read_text, refuse_newer
-from tracestore.store.format.moment_files import moment_keys
 from tracestore.store.format.schema import WEIGHTED, GroupSpec
 from tracestore.store.format.switches import current, unfinished
 from tracestore.store.write.agreement import DROPPED
 from tracestore.store.write.switching import clear_dead_stages, ensure_idle, settle, staged, switch
-from tracestore.store.write.tails import tail_keys
+from tracestore.store.write.tails import passing_files
 
 _BLOCK = 4096  # bytes that a small file or a folder takes
 _BLOCKS_OF_A_SWITCH = 12  # its documents, and the folders of its stage
@@ -144,6 +143,5 @@ def _without_draws(
     records = catalog.load_records(source, old)
     removed += constants.unused_files(source, new, records)
     for record in records.values():
-        for keys in (tail_keys, moment_keys):
-            removed += keys(source, old, record) - keys(source, new, record)
+        removed += passing_files(source, old, record) - passing_files(source, new, record)
     return new, removed

@@ -17,7 +17,6 @@ from tracestore._utils.pieces import numpy_type
 from tracestore._utils.tensors import Location, bits_of, is_torch, location_of, to_numpy
 from tracestore.errors import InvalidInputError
 from tracestore.store.format.constants import name_for
-from tracestore.store.write.base import Base
 
 _COMPARED_WHOLE = 2**23  # bytes in all
 _SAMPLED = 64  # values of a tensor
@@ -77,7 +76,7 @@ class Frozen:
     """The frozen tensors of one writer. `store(name, values)` puts a file, unless it is there."""
 
     def __init__(self, store: Callable[[str, np.ndarray], None]) -> None:
-        self._store, self.base = store, Base()
+        self._store = store
         self._watch = _Watch({})
         self._known: dict[Location, _Entry] = {}  # while a draw or a state is taken
         self._used: dict[str, set[Location]] = {}  # by the last draw, and by the last state

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import dask
@@ -248,8 +249,9 @@ def _write_arrays(targets: list[StoredArray], sources: list[Any], memory: int) -
             target.write(values)
             continue
         block_bytes += math.prod(values.chunksize) * values.dtype.itemsize
-        done = {"chunks": (1,) * values.ndim, "meta": np.empty((0,) * values.ndim, bool)}
-        writes.append(values.map_blocks(_ShardWriter(target), name=f"save-{uuid.uuid4()}", **done))
+        write, name = partial(_write_shard, target), f"save-{uuid.uuid4()}"
+        meta = np.empty((0,) * values.ndim, bool)
+        writes.append(values.map_blocks(write, name=name, chunks=(1,) * values.ndim, meta=meta))
     if not writes:
         return
     # One graph, so that variables which come from the same task share it.
@@ -260,19 +262,15 @@ def _write_arrays(targets: list[StoredArray], sources: list[Any], memory: int) -
         dask.compute(*writes, scheduler=get)
 
 
-class _ShardWriter:
-    def __init__(self, target: StoredArray) -> None:
-        self._target = target
-
-    def __call__(self, block: Any, block_id: tuple[int, ...] = ()) -> np.ndarray:
-        target, block = self._target, np.asarray(block)
-        expected = tuple(map(len, target.indices(block_id, target.spec.shape)))
-        if block.shape != expected:
-            raise InvalidInputError(
-                f"{target.source.path}: a block of {target.spec.name!r} has shape {block.shape}, "
-                f"but its dask array declares {expected}. Correct the array's chunks."
-            )
-        target.write_shard(block_id, block.astype(target.spec.dtype, casting="safe", copy=False))
-        assert isinstance(target.source, Folder)
-        target.source.sync()  # this may be a copy of the folder, in another process
-        return np.ones((1,) * block.ndim, bool)
+def _write_shard(target: StoredArray, block: Any, block_id: tuple[int, ...] = ()) -> np.ndarray:
+    block = np.asarray(block)
+    expected = tuple(map(len, target.indices(block_id, target.spec.shape)))
+    if block.shape != expected:
+        raise InvalidInputError(
+            f"{target.source.path}: a block of {target.spec.name!r} has shape {block.shape}, "
+            f"but its dask array declares {expected}. Correct the array's chunks."
+        )
+    target.write_shard(block_id, block.astype(target.spec.dtype, casting="safe", copy=False))
+    assert isinstance(target.source, Folder)
+    target.source.sync()  # this may be a copy of the folder, in another process
+    return np.ones((1,) * block.ndim, bool)

@@ -7,147 +7,101 @@ saves once all have put theirs. Nothing happens by a timer, as collectives must 
 import math
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tracestore._utils.aliases import Named, PyTree
+from tracestore._utils.aliases import Json, Named, PyTree
 from tracestore._utils.states import is_deferred
 from tracestore._utils.teams import Team
 from tracestore._utils.tensors import is_torch
 from tracestore.errors import InvalidInputError
-from tracestore.store.backends import Folder, folder_at
 from tracestore.store.backends.sources import SCRATCH
-from tracestore.store.format.arrays import StoredArray, draw_arrays
 from tracestore.store.format.catalog import Manifest
 from tracestore.store.format.checkpoints import Checkpoint
-from tracestore.store.write.intake.draws import Leaves
+from tracestore.store.write.intake.draws import Given, Leaves
 from tracestore.store.write.lanes import Holdings
 from tracestore.store.write.ledger import Crew, Ledger
-from tracestore.store.write.overwriting import Ownership
 from tracestore.store.write.settings import Settings
 from tracestore.store.write.switching import locked
 from tracestore.store.write.writer import Writer
 
 
-class _Member(Ledger):
-    """What the ledgers of all processes do alike."""
+class JointLedger(Ledger):
+    """The first process writes every document, and tells the others what has changed."""
 
-    team: Team
-
-    def _join(self, team: Team) -> None:
+    def __init__(self, settings: Settings, chains: range, crew: Crew, team: Team) -> None:
         self.team, self.rank, self.processes = team, team.rank, team.size
+        super().__init__(settings, chains, crew)
+
+    def lead(self) -> None:
+        """In the first process, once it has claimed the chains."""
+        self.folder.put(token := f"{SCRATCH}/{self.folder.owner}/{uuid.uuid4().hex}", b"seen")
+        try:
+            self.team.gather("opening", token)
+            self._share()
+        finally:
+            self.folder.remove([token])
+
+    def follow(self) -> None:
+        """In each of the others, which takes a claim of its own."""
+        if not self.folder.exists(self.team.gather("opening")[0]):
+            raise InvalidInputError(
+                f"{self.settings.path} is not the folder that the first process has there. "
+                "Processes that write one chain need a shared file system, or a bucket."
+            )
+        with locked(self.folder):
+            self._held.enter_context(self.folder.claim(self.folder.owner))
+        self.target = self.folder.within("")  # a copy, whose prefix follows the first's
+        self._share()
+
+    def _share(self) -> None:
+        known = self.manifest, self.record, self.start, self.target.prefix
+        told = self.team.gather("the ledger", None if self.rank else known)[0]
+        self.manifest, self.record, self.start, self.target.prefix = told
 
     def holdings(self, own: Holdings) -> list[Holdings]:
         return self.team.gather("the first draw", own)
 
-    def _save_states(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
-        """Put this process's state, wait for all, and return what the record is to say of them."""
-        assert self.record is not None
-        own = checkpoint and checkpoint.save(self.target, self._next_record(), self.rank)
-        self.target.sync()
-        parts = self.team.gather("a commit", own)
-        if None in parts:
-            return {"checkpoint_counts": self.record.checkpoint_counts}
-        return {
-            "checkpoint": parts[0].checkpoint,
-            "checkpoint_sum": parts[0].checkpoint_sum,
-            "checkpoint_others": tuple(part.checkpoint_sum for part in parts[1:]),
-            "checkpoint_constants": tuple(sorted({x for part in parts for x in part.constants})),
-        }
-
-
-class Leader(_Member):
-    """The first process's ledger, which tells the others of every change."""
-
-    def lead(self, team: Team) -> None:
-        self._join(team)
-        self.folder.put(token := f"{SCRATCH}/{self.folder.owner}/{uuid.uuid4().hex}", b"seen")
-        try:
-            team.gather("opening", token)
-            self._tell()
-        finally:
-            self.folder.remove([token])
-
-    def _tell(self) -> None:
-        self.team.gather("the ledger", (self.manifest, self.record, self.start, self.target.prefix))
-
-    def establish(self, first: Mapping[str, Leaves]) -> Manifest:
-        manifest = super().establish(first)
-        self._tell()
-        return manifest
-
-    def begin(self) -> list[StoredArray]:
-        self.team.gather("going back")  # or another might still read what this removes
-        arrays = super().begin()
-        self._tell()
-        return arrays
-
-    def commit(self, checkpoint: Checkpoint | None = None, **changes: Any) -> None:
-        self._save(self._next_record(**changes | self._save_states(checkpoint)))
-        self.team.gather("the record", (self.record, self.target.prefix))
-
-
-class Follower(_Member):
-    """Any other process's ledger. It has a claim of its own, and writes no document."""
-
-    def __init__(self, team: Team, settings: Settings, chains: range) -> None:
-        self._join(team)
-        token, self.settings = team.gather("opening")[0], settings
-        self.folder = folder_at(settings.path, f"chain-{chains.start}.{team.rank}")
-        self.chains, self.crew, self.awaits_state = chains, Crew(Ownership()), False
-        self._stage, self._target = None, self.folder.within("")
-        if not self.folder.exists(token):
-            raise InvalidInputError(
-                f"{settings.path} is not the folder that the first process has there. Processes "
-                "that write one chain need a shared file system, or a bucket."
-            )
-        with ExitStack() as held:
-            with locked(self.folder):
-                held.enter_context(self.folder.claim(self.folder.owner))
-            self._listen()
-            self._held = held.pop_all()
-
-    def _listen(self) -> None:
-        told = self.team.gather("the ledger")[0]
-        self.manifest, self.record, self.start, self._target.prefix = told
-
-    @property
-    def target(self) -> Folder:
-        return self._target
-
-    def establish(self, first: Mapping[str, Leaves]) -> Manifest:
-        self._listen()
+    def establish(self, first: Given) -> Manifest:
+        if self.rank == 0:
+            super().establish(first)
+        self._share()
         assert self.manifest is not None
         return self.manifest
 
-    def begin(self) -> list[StoredArray]:
-        self.team.gather("going back")
-        self._listen()
-        assert self.manifest is not None and self.record is not None
-        return draw_arrays(self.target, self.manifest, {self.record.slot: self.record})
+    def _begin_record(self, manifest: Manifest) -> None:
+        self.team.gather("going back")  # or another might still read what this removes
+        if self.rank == 0:
+            super()._begin_record(manifest)
+        self._share()
 
     def commit(self, checkpoint: Checkpoint | None = None, **changes: Any) -> None:
-        self._save_states(checkpoint)
-        self.record, self._target.prefix = self.team.gather("the record")[0]
-
-    def check(self) -> None:
-        pass
-
-    def publish(self, *, wait: bool, is_closing: bool = False) -> None:
-        pass
-
-    def close_unused(self, has_failed: bool) -> None:
-        pass
+        """The checkpoint counts only if every process has brought its state."""
+        assert self.record is not None
+        record = self._next_record(**changes)
+        own = checkpoint and checkpoint.save(self.target, record, self.rank)
+        self.target.sync()
+        parts = self.team.gather("a commit", own)
+        if None in parts:
+            record = replace(record, checkpoint_counts=self.record.checkpoint_counts)
+        else:
+            sums = tuple(part.checkpoint_sum for part in parts[1:])
+            constants = tuple(sorted({name for part in parts for name in part.constants}))
+            record = replace(parts[0], checkpoint_others=sums, checkpoint_constants=constants)
+        if self.rank == 0:
+            self._save(record)
+        told = self.team.gather("the record", (self.record, self.target.prefix))[0]
+        self.record, self.target.prefix = told
 
 
 class JointWriter(Writer):
     """Every call ends with all processes knowing whether it worked in all."""
 
-    def __init__(self, ledger: _Member, has_chain_axis: bool) -> None:
-        super().__init__(ledger, has_chain_axis)
-        self._team, self._is_in_call = ledger.team, False
+    def __init__(self, ledger: JointLedger, chain: int | range, identity: Named | None) -> None:
+        super().__init__(ledger, chain, identity)
+        self._team = ledger.team
         self._committed = self._added = time.monotonic()
         self._draw = Leaves()  # while it is being added
         self._owes_state = True  # whether the next function for the state is to be called
@@ -171,25 +125,19 @@ class JointWriter(Writer):
 
     def _jointly(self, name: str, call: Callable[[], object]) -> list[Any]:
         with self._turn:
-            if self._closed or self._is_in_call:
-                return [call()]
+            self._check_open()
             if self._team.failure:
                 raise self._team.failure
-            self._is_in_call = True
-            try:
-                with self._team.sharing_errors():
+            with self._team.sharing_errors():
+                with self._operation():
                     result = call()
-                    return self._team.gather(f"{name} at draw {self.n_draws}", result)
-            finally:
-                self._is_in_call = False
+                return self._team.gather(f"{name} at draw {self.n_draws}", result)
 
     def _add_jointly(self, add: Callable[[], None], state: PyTree) -> None:
         def add_and_tell() -> tuple[bool, dict[str, bytes]]:
             add()
             return self._is_commit_due(), self._draw.starts()
 
-        if self._is_in_call:
-            return add()
         try:
             due, starts = zip(*self._jointly("adding", add_and_tell), strict=True)
             self._check_copies_agree(starts)
@@ -201,15 +149,8 @@ class JointWriter(Writer):
             self._owes_state = False
             del self.state
         elif due[0]:
-            self._jointly("commit", self._commit_on_time)
+            self._jointly("commit", self._pipeline.commit_unasked)
             self._committed = time.monotonic()
-        return None
-
-    def _commit_on_time(self) -> None:
-        with self._operation():
-            if self._pipeline is not None:
-                self._pipeline.commit(on_time=True)
-                self._ledger.publish(wait=False)
 
     def _is_commit_due(self) -> bool:
         """Whether the next draw would come too late, if it takes as long as this one did."""
@@ -219,10 +160,9 @@ class JointWriter(Writer):
             next_draw - self._committed >= settings.commit_every or self.n_draws == settings.draws
         )
 
-    def _leaves(self, values: PyTree, stats: PyTree, is_block: bool) -> dict[str, Leaves]:
-        given = super()._leaves(values, stats, is_block)
-        self._draw = given["posterior"]
-        return given
+    def _add(self, *arguments: Any, **options: Any) -> Leaves:
+        self._draw = super()._add(*arguments, **options)
+        return self._draw
 
     def _check_copies_agree(self, starts: Sequence[dict[str, bytes]]) -> None:
         """Running statistics follow each process's own batches, and the first's are stored."""
@@ -242,14 +182,10 @@ class JointWriter(Writer):
 
     def _commit_last(self, has_failed: bool) -> None:
         """After a failure the others may be anywhere, so the last commit stands."""
-        if has_failed or self._team.failure:
-            self._ledger.crew.slots.discard(self._ledger.chains.start)
-            if self._pipeline is not None:
-                self._pipeline.stop()
-            return
-        with self._team.sharing_errors():
-            super()._commit_last(has_failed)
-            self._team.gather("closing")
+        if not (has_failed or self._team.failure):
+            with self._team.sharing_errors():
+                super()._commit_last(has_failed)
+                self._team.gather("closing")
 
     def _end(self, has_failed: bool) -> None:
         is_orderly = not (self._closed or has_failed)
@@ -258,11 +194,11 @@ class JointWriter(Writer):
             self._team.gather("closed")  # so that any process may now open the run, or replace it
 
 
-def joint_identity(team: Team, own: Named | None) -> Named | None:
+def joint_identity(team: Team, own: Json) -> Json:
     """An entry in which the processes differ, as their data may, becomes a list of them all."""
-    everyone = [each or {} for each in team.gather("opening", own)]
+    everyone = team.gather("opening", own)
     joined = {}
     for name in dict.fromkeys(name for each in everyone for name in each):
         values = [each.get(name) for each in everyone]
         joined[name] = values[0] if values.count(values[0]) == len(values) else values
-    return joined or None
+    return joined

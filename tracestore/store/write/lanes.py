@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from tracestore.store.format.catalog import Manifest
 from tracestore.store.format.constants import number_in
 from tracestore.store.format.schema import ArraySpec
 from tracestore.store.write.frozen import Frozen
-from tracestore.store.write.intake.draws import Leaf, Leaves
+from tracestore.store.write.intake.draws import Given, Leaf
 from tracestore.store.write.intake.keeping import narrowed
 
 type Holdings = dict[tuple[str, str], list[Region]]  # of one process, by kind and variable
@@ -31,28 +31,29 @@ class Lane(NamedTuple):
     stored: Region  # the same, or for frozen values the place of their file's number
     is_on_gpu: bool = False
 
+    def columns(self) -> Iterator[Shape]:
+        """Where its shards lie along the variable's own axes."""
+        axes = zip(self.stored, self.spec.shards[2:], strict=True)
+        return itertools.product(*(range(x.start // n, -(-x.stop // n)) for x, n in axes))
+
     def block(self, leaf: Leaf, frozen: Frozen) -> PyTree:
         """What goes into the buffer, as (chain, draw, ...)."""
         spec = self.spec
-        if not spec.constant:
-            block = leaf.block(spec.name, self.region)
-            return (
-                narrowed(spec.name, to_numpy(block), np.dtype(spec.dtype)) if spec.given else block
-            )
-        label, dtype = repr(spec.name), spec.constant["dtype"]
-        draws = leaf.draws(spec.name, self.region)
-        numbers = [number_in(frozen.name(each, label, dtype, leaf.given)) for each in draws]
-        return np.broadcast_to(numbers, math.prod(leaf.shape[:2])).reshape(
-            *leaf.shape[:2], *map(len, self.stored)
-        )
+        if spec.constant:
+            label, dtype = repr(spec.name), spec.constant["dtype"]
+            names = [frozen.name(x, label, dtype, leaf.given) for x in leaf.draws(self.region)]
+            numbers = np.broadcast_to([*map(number_in, names)], math.prod(leaf.shape[:2]))
+            return numbers.reshape(*leaf.shape[:2], *map(len, self.stored))
+        block = leaf.block(self.region)
+        return narrowed(spec.name, to_numpy(block), np.dtype(spec.dtype)) if spec.given else block
 
 
-def holdings_of(given: Mapping[str, Leaves]) -> Holdings:
+def holdings_of(given: Given) -> Holdings:
     return {(kind, name): leaf.regions for kind in given for name, leaf in given[kind].items()}
 
 
 def lanes_for(
-    manifest: Manifest, given: Mapping[str, Leaves], holdings: Sequence[Holdings], rank: int
+    manifest: Manifest, given: Given, holdings: Sequence[Holdings], rank: int
 ) -> list[Lane]:
     """Of a piece that several processes hold, the first writes it."""
     lanes = []
@@ -73,14 +74,16 @@ def lanes_for(
 
 
 def _constant_lanes(kind: str, spec: ArraySpec, region: Region) -> list[Lane]:
-    axes = [
-        [(axis[at : at + size], (axis.start + at) // size) for at in range(0, len(axis), size)]
-        for axis, size in zip(region, spec.constant["piece"], strict=True)
+    """One for each piece in the region, as each has a file of its own."""
+    piece, lanes = spec.constant["piece"], []
+    cuts = [
+        [axis[at : at + size] for at in range(0, len(axis), size)]
+        for axis, size in zip(region, piece, strict=True)
     ]
-    return [
-        Lane(kind, spec, (*(part for part, _ in cell),), (*(range(n, n + 1) for _, n in cell),))
-        for cell in itertools.product(*axes)
-    ]
+    for part in itertools.product(*cuts):
+        place = [axis.start // size for axis, size in zip(part, piece, strict=True)]
+        lanes.append(Lane(kind, spec, part, tuple(range(at, at + 1) for at in place)))
+    return lanes
 
 
 def _check_fill_files(spec: ArraySpec, regions: list[Region], is_alone: bool) -> None:

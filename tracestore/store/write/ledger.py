@@ -1,14 +1,16 @@
 """One writer's hold on its chains: where its files go, and the record that commits them."""
 
-import itertools
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
+from tracestore._utils.aliases import PyTree
 from tracestore.errors import (
     ChainBusyError,
     DamagedRunError,
@@ -17,25 +19,25 @@ from tracestore.errors import (
     _refused_write,
     _warn,
 )
-from tracestore.store.backends import RUN, CorruptError, Folder, displaced
+from tracestore.store.backends import RUN, displaced, folder_at
 from tracestore.store.backends.spellings import without
 from tracestore.store.format import catalog, constants, inventory
 from tracestore.store.format.arrays import StoredArray, draw_arrays
 from tracestore.store.format.catalog import Manifest
-from tracestore.store.format.checkpoints import Checkpoint, checkpoint_keys
-from tracestore.store.format.moment_files import moment_keys
+from tracestore.store.format.checkpoints import Checkpoint, read_checkpoint, unpack_checkpoint
 from tracestore.store.format.publish import publish
 from tracestore.store.format.records import Counts, Record, Stint
-from tracestore.store.write import agreement, tails
+from tracestore.store.write import agreement
 from tracestore.store.write.creation import Plan, plan_run
 from tracestore.store.write.groups import stage_group
 from tracestore.store.write.intake.dimensions import Axes
-from tracestore.store.write.intake.draws import Leaves
+from tracestore.store.write.intake.draws import Given
 from tracestore.store.write.lanes import Holdings
 from tracestore.store.write.overwriting import Ownership, Replacement
-from tracestore.store.write.rewinding import draws_text, make_readable, set_aside
+from tracestore.store.write.rewinding import draws_text, drop_uncommitted, go_back, make_readable
 from tracestore.store.write.settings import Settings
 from tracestore.store.write.switching import ensure_idle, locked, staged, switch
+from tracestore.store.write.tails import fold_tails, passing_files
 
 # Writers assumed to share a process, when nothing says how many will.
 _ASSUMED_WRITERS = 4
@@ -53,68 +55,67 @@ class Crew:
 
 
 class Ledger:
-    """Made under the run's lock. It has the chains' claim until `release`.
-
-    Draws that replace others are written beside them, and switched in by their first commit.
+    """Draws that replace others are written beside them, and switched in by their first commit.
 
     Attributes:
+        target: Where the writer's files go: the run, or a stage while it `is_beside`.
         record: The last commit, once the run has a manifest and the chains have begun.
         start: The draws that the writer goes on from.
-        awaits_state: Whether draws are being added whose state is about to follow.
+        committing: Held by a commit, which moves a stage and removes the older checkpoint.
         rank, processes: Which this is, of the processes that write the chains together.
     """
 
     rank, processes = 0, 1
 
-    def __init__(
-        self,
-        folder: Folder,
-        settings: Settings,
-        chains: range,
-        crew: Crew,
-        manifest: Manifest | None,
-        replacement: Replacement | None,
-    ) -> None:
-        self.folder, self.settings, self.chains, self.crew = folder, settings, chains, crew
-        self.manifest, self._replacement = manifest, replacement
-        self._stage: Folder | None = None
-        self._sets_aside = bool(replacement and replacement.sets_aside)
+    def __init__(self, settings: Settings, chains: range, crew: Crew) -> None:
+        owner = f"chain-{chains.start}.{self.rank}" if self.rank else f"chain-{chains.start}"
+        self.folder = self.target = folder_at(settings.path, owner)
+        self.settings, self.chains, self.crew = settings, chains, crew
+        self.manifest: Manifest | None = None
+        self.record: Record | None = None
+        self.start, self.committing = Counts(), threading.Lock()
+        self.is_beside = self._sets_aside = False
         self._displaces = False  # draws of its own chains
+        self._checkpoint: bytes | None = None
         self._published: tuple[Counts, Mapping[str, object]] | None = None
         self._tried: set[int] = set()  # tags of its own, which a failed `begin` may have stored
-        self.start, self.awaits_state = Counts(), False
+        self._held = ExitStack()
+
+    def claim(self, manifest: Manifest | None, replacement: Replacement | None) -> None:
+        """Take the chains until `release`. Call it under the run's lock."""
+        self.manifest, self._replacement, folder = manifest, replacement, self.folder
         with ExitStack() as held:
             held.enter_context(folder.claim(folder.owner))
-            self.record = self._standing_record()
+            self.record = self._standing_record(manifest) if manifest else None
             if replacement or self._displaces:
-                self._stage = held.enter_context(staged(folder))
+                self.target, self.is_beside = held.enter_context(staged(folder)), True
             if replacement:
+                self._sets_aside = replacement.sets_aside
                 ensure_idle(folder, self._may_live)
                 folder.put(self._marker(folder.owner), b"")
-            crew.slots.add(chains.start)
-            held.callback(crew.slots.discard, chains.start)
+            self.crew.slots.add(self.chains.start)
+            held.callback(self.crew.slots.discard, self.chains.start)
             self._held = held.pop_all()
 
-    def _standing_record(self) -> Record | None:
-        if self.manifest is None:
-            return None
+    def _standing_record(self, manifest: Manifest) -> Record | None:
+        """The record that the writer goes on with. This also finds where it does."""
         settings = self.settings
         try:
-            record = catalog.load_record(self.folder, self.manifest, self.chains.start)
+            record = catalog.load_record(self.folder, manifest, self.chains.start)
         except DamagedRunError:
             if not settings.overwrite:
                 raise
             self._displaces = True
             return None
         agreement.check_may_write(settings, record)
-        agreement.check_agrees(settings, self.manifest)
+        agreement.check_agrees(settings, manifest)
         if record is None or record.is_empty:
             return record
         if settings.resume and record.checkpoint is not None:
             self.start = record.checkpoint_counts
         elif settings.resume and not settings.exact:
             self.start = record.counts
-            if record.lost_checkpoint or (self.manifest.identity and not settings.identity):
+            if record.lost_checkpoint or (manifest.identity and not settings.identity):
                 _warn(
                     f"{settings.path}: chain {record.slot} goes on after {record.counts.draws:,} "
                     "draws without its sampler's state, which a repair, a partial archive or an "
@@ -141,13 +142,9 @@ class Ledger:
         return is_harmless or self.folder.exists(self._marker(claim))
 
     @property
-    def is_beside(self) -> bool:
-        return self._stage is not None
-
-    @property
-    def target(self) -> Folder:
-        """Where the writer's files go: the run, or a stage until its first commit."""
-        return self._stage or self.folder
+    def _public_record(self) -> Record | None:
+        """The record, if it lies in the run and this is the process that keeps it."""
+        return None if self.is_beside or self.rank else self.record
 
     @property
     def stores_warmup(self) -> bool:
@@ -156,11 +153,12 @@ class Ledger:
     @property
     def would_destroy(self) -> bool:
         """Whether the next commit replaces draws, which a run that has failed must not."""
+        if not self.is_beside:
+            return False
         old = self._replacement and self._replacement.old
-        is_first = self.is_beside and bool(old) and catalog.run_id(self.folder) == old
-        return is_first or (self.is_beside and self._displaces)
+        return self._displaces or (bool(old) and catalog.run_id(self.folder) == old)
 
-    def establish(self, first: Mapping[str, Leaves]) -> Manifest:
+    def establish(self, first: Given) -> Manifest:
         """The run's manifest: another writer's if there is one by now, or one for `first`."""
         new = self._replacement
         with locked(self.folder):
@@ -182,39 +180,69 @@ class Ledger:
         self.manifest = manifest
         return manifest
 
-    def _plan(self, first: Mapping[str, Leaves], uid: str | None) -> Plan:
+    def _plan(self, first: Given, uid: str | None) -> Plan:
         width = len(self.chains)
         total = int(self.settings.chains or width)
         assumed = max(len(self.crew.slots), min(-(-total // width), _ASSUMED_WRITERS))
-        writers = self.settings.concurrent or assumed
-        plan = plan_run(self.settings, first, chains=total, writer_chains=width, writers=writers)
+        plan = plan_run(
+            self.settings,
+            first,
+            chains=total,
+            writer_chains=width,
+            writers=self.settings.concurrent or assumed,
+            uid=uid,
+            begun_by=self.crew.ownership.token,
+        )
         agreement.check_chains(self.settings, plan.manifest, self.chains)
-        return plan.known_as(uid, self.crew.ownership.token)
+        return plan
 
     def holdings(self, own: Holdings) -> list[Holdings]:
         """Those of each process."""
         return [own]
 
+    def fetch_checkpoint(self) -> None:
+        """Read it now, so that a writer which cannot resume is refused as it opens."""
+        self._checkpoint = self._read_checkpoint()
+
+    def _read_checkpoint(self) -> bytes | None:
+        record = self.record
+        if record is None or record.checkpoint is None:
+            return None
+        if len(record.processes) != self.processes:
+            raise InvalidInputError(
+                f"{self.folder.path}: chain {record.slot} has the states of "
+                f"{len(record.processes)} process(es), and {self.processes} opened it. Resume "
+                "with as many, which all call trace.writer at about the same time."
+            )
+        return read_checkpoint(self.folder, record, self.rank)
+
+    def load_state(self, like: PyTree = None) -> PyTree:
+        """That of the newest checkpoint, or None."""
+        with self.committing:
+            stored = self._checkpoint or self._read_checkpoint()
+        return stored and unpack_checkpoint(self.folder, stored, like)
+
+    def put_constant(self, name: str, values: np.ndarray) -> None:
+        with self.committing:
+            file = constants.ConstantFile.named(self.target, name)
+            if not file.source.exists(file.key()):
+                file.write(values)
+
     def begin(self) -> list[StoredArray]:
         """Go back to `start`, and return the arrays that the writer adds to."""
-        manifest, old, folder = self.manifest, self.record, self.folder
-        assert manifest is not None
+        assert self.manifest is not None
+        self._begin_record(self.manifest)
+        assert self.record is not None
+        self._checkpoint = None  # it may be large, and is soon out of date
+        return draw_arrays(self.target, self.manifest, {self.record.slot: self.record})
+
+    def _begin_record(self, manifest: Manifest) -> None:
+        old, folder = self.record, self.folder
         if old is None:
             record = Record(self.chains.start, manifest.uid, (Stint.after(Counts()),))
         else:
             self.check()
-            if self.start != old.counts:
-                set_aside(folder, manifest, old, self.start)
-            old = self._without_tails(old)
-            history = (*old.history, Stint.after(self.start))
-            record = replace(old, history=history, serial=old.serial + 1, counts=self.start)
-            editions = tuple(each for each in old.moments if each.draws <= self.start.draws)
-            record = replace(record, moments=editions)
-            if record.checkpoint_counts.draws > self.start.draws:
-                record = replace(record, checkpoint=None, checkpoint_counts=Counts())
-            if self.start != old.counts:
-                with locked(folder):  # no metadata may reach past the cut
-                    publish(folder, manifest, record, every_node=True)
+            record = go_back(folder, manifest, old, self.start)
         is_counted = self.stores_warmup or not manifest.saves_warmup
         warmup = int(self.settings.warmup) if is_counted else 0
         record = replace(record, closed=False, failed=False, lost_checkpoint=False)
@@ -223,66 +251,29 @@ class Ledger:
         if not self.is_beside:
             record.save(folder)
         self.record = record
-        arrays = draw_arrays(self.target, manifest, {record.slot: self.record})
         if old and (self.start != old.counts or not old.closed):
-            self._drop_uncommitted(arrays, self.record)
+            drop_uncommitted(folder, manifest, record)
         if old:
-            self._drop_superseded(self.record)
-        return arrays
+            self._drop_superseded()
 
-    def _without_tails(self, record: Record) -> Record:
-        assert self.manifest is not None
-        for array in draw_arrays(self.folder, self.manifest, {record.slot: record}):
-            if record.spans(array.is_warmup, array.spec.shards[1]):
-                tails.rewrite_last_shards(array, record)
-        return replace(record, tails=())
-
-    def _drop_uncommitted(self, arrays: list[StoredArray], record: Record) -> None:
-        """No file may keep such draws: a rebuilt record would join them to those that come next.
-
-        Shards are looked for by name, as a listing would have those of every writer.
-        """
-        folder = self.folder
-
-        def cut(array: StoredArray) -> list[str]:
-            with suppress(CorruptError, DamagedRunError):  # left to whoever needs its draws
-                tails.rewrite_last_shards(array, record)
-            rows, found = array.spec.shards[1], []
-            start = record.counts[array.is_warmup] + rows - 1
-            for draw in itertools.count(start, 2 * rows):  # two may have been on their way at once
-                positions = (array.positions(record.slot, each) for each in (draw, draw + rows))
-                more = list(filter(folder.exists, map(array.key, itertools.chain(*positions))))
-                if not more:
-                    break
-                found += more
-            return found
-
-        folder.remove(key for keys in folder.each(cut, arrays) for key in keys)
-
-    def _drop_superseded(self, record: Record) -> None:
+    def _drop_superseded(self) -> None:
         """Remove what a record without tails does not need, and a killed commit may have left."""
-        folder = self.folder
-        found = inventory.passing_files(folder, record.slot)
-        folder.remove(without(found, self._passing_files(record)))
-        folder.sync()
-
-    def _passing_files(self, record: Record) -> set[str]:
-        """The tails, moments and checkpoint of a record, which a later commit may supersede."""
-        assert self.manifest is not None
-        keys = tails.tail_keys(self.folder, self.manifest, record)
-        return keys | moment_keys(self.folder, self.manifest, record) | checkpoint_keys(record)
+        assert self.manifest is not None and self.record is not None
+        found = inventory.passing_files(self.folder, self.record.slot)
+        self.folder.remove(without(found, passing_files(self.folder, self.manifest, self.record)))
+        self.folder.sync()
 
     def check(self) -> None:
         """Raise unless the record at the run's path is still this writer's."""
-        if self.record is not None and not self.is_beside:
-            try:
-                found = catalog.read_record(self.folder, self.record.uid, self.record.slot)
-            except DamagedRunError:
-                found = None
-            except ReadError as error:
-                raise _refused_write(self.folder.path, "a commit", error) from None
-            if found and found.tag in (self.record.tag, *self._tried):
-                return
+        if (record := self._public_record) is None:
+            return
+        try:
+            found = catalog.read_record(self.folder, record.uid, record.slot)
+        except DamagedRunError:
+            found = None
+        except ReadError as error:
+            raise _refused_write(self.folder.path, "a commit", error) from None
+        if not (found and found.tag in (record.tag, *self._tried)):
             self.folder.sync()  # a lease that was taken over says so itself
             raise displaced(self.folder.path)
 
@@ -296,20 +287,22 @@ class Ledger:
         return replace(self.record, serial=self.record.serial + 1, time=time.time(), **changes)
 
     def _save(self, record: Record) -> None:
-        old = self.record
-        assert old is not None and self.manifest is not None
+        folder, manifest, old = self.folder, self.manifest, self.record
+        assert manifest is not None and old is not None
         record.save(self.target)
-        if self._stage and not record.is_empty:
-            self._switch(self._stage, self.manifest)
+        if self.is_beside and not record.is_empty:
+            self._switch(manifest)
         self.record = record
-        self.folder.remove(self._passing_files(old) - self._passing_files(record))
+        needed = passing_files(folder, manifest, record)
+        folder.remove(passing_files(folder, manifest, old) - needed)
 
-    def _switch(self, stage: Folder, manifest: Manifest) -> None:
-        folder, new = self.folder, self._replacement
+    def _switch(self, manifest: Manifest) -> None:
+        """Put the staged chains in the place of their old draws, or of the whole old run."""
+        folder, stage, new = self.folder, self.target, self._replacement
         with locked(folder):
             standing = catalog.run_id(folder)
             if standing == manifest.uid:
-                self._check_same_arrays(manifest)
+                agreement.check_same_arrays(folder, manifest)
                 own = [self.chains.start]
                 removed = [] if new else inventory.chain_files(folder, manifest, own)
                 aside = switch(folder, stage, removed, set_aside=self._sets_aside and not new)
@@ -324,20 +317,12 @@ class Ledger:
                 self.crew.ownership.groups.clear()
             else:
                 raise displaced(folder.path)
-        stage.prefix, self._stage = folder.prefix, None  # the buffers go on writing, now in place
-
-    def _check_same_arrays(self, ours: Manifest) -> None:
-        """Raise if a writer in another process has planned the new run otherwise."""
-        found = catalog.load_manifest(self.folder)
-        if found is None or _layouts(found) != _layouts(ours):
-            raise InvalidInputError(
-                f"{self.folder.path}: another writer began this run with other variables or chunks."
-            )
+        stage.prefix = folder.prefix  # the buffers go on writing, now in place
+        self.target, self.is_beside = folder, False
 
     def publish(self, *, wait: bool, is_closing: bool = False) -> None:
         """Update Zarr's metadata. Without `wait`, a busy lock leaves it to a later commit."""
-        record = self.record
-        if record is None or self.is_beside:
+        if (record := self._public_record) is None:
             return
         if is_closing or self._published != (record.in_shards, record.attrs):
             every_node = is_closing and not self.crew.slots
@@ -360,15 +345,15 @@ class Ledger:
 
     def close_unused(self, has_failed: bool) -> None:
         """Finish what a crash left of chains that turn out to need no more draws."""
-        record = self.record
-        if record is None:
+        if self.manifest is None or (record := self._public_record) is None:
             return
         self.check()
         is_complete = not has_failed and 0 < record.expected.draws <= self.start.draws
         if record.tails or (is_complete and (record.failed or not record.closed)):
             ending: dict[str, Any] = {"closed": True, "failed": False} if is_complete else {}
-            self._save(self._next_record(tails=self._without_tails(record).tails, **ending))
-        self._drop_superseded(record)
+            fold_tails(self.folder, self.manifest, record)
+            self._save(self._next_record(tails=(), **ending))
+        self._drop_superseded()
 
     def release(self) -> None:
         self._held.close()
@@ -376,10 +361,4 @@ class Ledger:
     def disown(self) -> None:
         """Leave the claim and the stage to the parent process. A forked child calls this."""
         self._held.pop_all()
-
-
-def _layouts(manifest: Manifest) -> list[tuple[object, ...]]:
-    specs = (spec for group in manifest.groups.values() for spec in group.taken)
-    return [
-        (spec.key, spec.role, spec.shape, spec.dtype, spec.chunks, spec.shards) for spec in specs
-    ]
+        self.committing = threading.Lock()

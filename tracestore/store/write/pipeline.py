@@ -3,10 +3,10 @@
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,101 +17,95 @@ from tracestore._utils.threads import start_thread
 from tracestore._utils.workers import finish
 from tracestore.errors import InvalidInputError
 from tracestore.store.format.arrays import StoredArray
-from tracestore.store.format.catalog import kind_of
 from tracestore.store.format.checkpoints import Checkpoint
 from tracestore.store.format.records import Counts, Tail
 from tracestore.store.format.values import pack
-from tracestore.store.write.buffers import Buffer, Track
+from tracestore.store.write.base import Base
+from tracestore.store.write.buffers import Buffer, Shards, Track
 from tracestore.store.write.frozen import Frozen
+from tracestore.store.write.intake.rows import NO_MOULDS
 from tracestore.store.write.lanes import Lane
 from tracestore.store.write.ledger import Ledger
-from tracestore.store.write.tails import SMALL_FILE, next_edges
-from tracestore.store.write.tallies import Sums, Tallies, stored_sums, write_edition
-
-
-def _buffers_for(
-    ledger: Ledger, lanes: Sequence[Lane], arrays: list[StoredArray], sums: Sums
-) -> list[Buffer]:
-    """Also for variables that only other processes hold, as the record has their tails."""
-    stored = {(kind_of(each.group), each.is_warmup, each.spec.name): each for each in arrays}
-    alike: dict[tuple[int, str], dict[int, Track]] = {
-        (array.spec.shards[1], "draws"): {} for array in arrays
-    }
-    for number, lane in enumerate(lanes):
-        kind, spec = lane.kind, lane.spec
-        kept = stored.get((kind, False, spec.name)) or StoredArray(ledger.target, kind, "", spec)
-        early = stored.get((kind, True, spec.name), kept)  # if there is none, none is written
-        alike.setdefault((spec.shards[1], spec.role), {})[number] = Track(lane, kept, early)
-    return [
-        Tallies(rows, tracks, ledger, sums)
-        if role == "moments"
-        else Buffer(rows, tracks, ledger.chains, ledger.target)
-        for (rows, role), tracks in alike.items()
-    ]
+from tracestore.store.write.tallies import Tallies, stored_sums, write_edition
 
 
 class Pipeline:
     """Buffers, background writes and commits.
 
-    The sampler may fill row `count` of each buffer and add one to `count` without the lock, as
-    long as `count < unlocked_until`. A commit reads only the rows before `count`.
+    The sampler may fill row `count` of each track through the `moulds`, and add one to `count`,
+    without the lock, as long as `count < unlocked_until`. A commit reads only the rows before.
+
+    Attributes:
+        warmup: Whether the buffers and `count` are of the warm-up, or None before any draw.
+        awaits_state: Whether draws are being added whose state is about to follow.
     """
 
-    def __init__(self, ledger: Ledger, frozen: Frozen) -> None:
-        self._ledger, self._frozen = ledger, frozen
-        self._sums = stored_sums(ledger, ledger.start.draws)
-        self._arrays = ledger.begin()
-        self.lanes: Sequence[Lane] | None = None
-        self._buffers: list[Buffer] = []
-        self._tallies: list[Tallies] = []
-        self._widest: dict[int, int] = {}  # by rows: the bytes of a draw of the largest variable
-        for spec in (array.spec for array in self._arrays):
-            size = len(ledger.chains) * spec.draw_bytes
-            self._widest[spec.shards[1]] = max(self._widest.get(spec.shards[1], 1), size)
-        self._edges: dict[int, tuple[int, ...]] = {}  # by rows: what commits wrote of this phase
-        self._lock = threading.Lock()
-        self.committing = threading.Lock()
-        self._mark: tuple[Counts, PyTree] | None = None  # a state that no commit has saved yet
+    def __init__(self, ledger: Ledger, frozen: Frozen, base: Base) -> None:
+        self._ledger, self._frozen, self._base = ledger, frozen, base
+        self.is_started = self.awaits_state = False
         self.failure: BaseException | None = None
         self.warmup: bool | None = None
-        self.count = self.unlocked_until = self._loaded = 0
-        self._counts = list(ledger.start)
-        self._stop = threading.Event()
-        interval = ledger.settings.commit_every if ledger.processes == 1 else math.inf
-        self._timer = start_thread(partial(self._commit_on_time, interval), "commits")
+        self.count, self._other_count = ledger.start
+        self._loaded, self.unlocked_until = self.count, 0
+        self._lock, self._stop = threading.Lock(), threading.Event()
+        self._timer: threading.Thread | None = None
+        self.release()
+
+    def release(self) -> None:
+        """Hold no buffers. Their writes refer to this object, so they would await a collection."""
+        self.lanes: Sequence[Lane] | None = None
+        self.tracks: list[Track] = []  # one for each lane
+        self.moulds = NO_MOULDS
+        self._shards: list[Shards] = []
+        self._tallies: list[Tallies] = []
+        self._mark: tuple[Counts, PyTree] | None = None  # a state that no commit has saved yet
+
+    def start(self) -> None:
+        """It is put off, so that a resumed writer which adds nothing takes nothing back."""
+        if not self.is_started:
+            self._sums = stored_sums(self._ledger, self._ledger.start.draws)
+            self._arrays = self._ledger.begin()
+            self._timer = start_thread(self._keep_time, "commits")
+            self.is_started = True
 
     def lay_out(self, lanes: Sequence[Lane]) -> None:
         """Make the buffers, before the first `add`."""
-        buffers = _buffers_for(self._ledger, lanes, self._arrays, self._sums)
-        with self.committing:
-            self.lanes, self._buffers, self._sums = lanes, buffers, {}
-            self._tallies = [each for each in buffers if isinstance(each, Tallies)]
+        self.start()
+        ledger = self._ledger
+        tracks = [Track(lane, len(ledger.chains)) for lane in lanes]
+        arrays: dict[int, list[StoredArray]] = defaultdict(list)  # each by its rows
+        drawn: dict[int, list[Track]] = defaultdict(list)
+        summed: dict[int, list[Track]] = defaultdict(list)
+        for array in self._arrays:
+            arrays[array.spec.shards[1]].append(array)
+        for track in tracks:
+            alike = summed if track.lane.spec.role == "moments" else drawn
+            alike[track.rows].append(track)
+        with ledger.committing:
+            self._shards = [Shards(ledger, drawn[rows], arrays[rows]) for rows in arrays]
+            self._tallies = [Tallies(x, self._sums, ledger.start.draws) for x in summed.values()]
+            self.lanes, self.tracks, self._sums = lanes, tracks, {}
+
+    @property
+    def _buffers(self) -> list[Buffer]:
+        return [*self._shards, *self._tallies]
 
     @property
     def counts(self) -> Counts:
-        counts = self._counts.copy()
-        if self.warmup is not None:
-            counts[self.warmup] = self.count
-        return Counts(*counts)
+        if self.warmup:
+            return Counts(self._other_count, self.count)
+        return Counts(self.count, self._other_count)
 
     @property
     def steps(self) -> int:
         """Draws and warm-up together."""
-        if self.warmup is None:
-            return sum(self._counts)
-        return self.count + self._counts[not self.warmup]
-
-    def filling(self) -> list[np.ndarray]:
-        """Each lane's rows, until the next `add`."""
-        found = {number: rows for each in self._buffers for number, rows in each.filling.items()}
-        return [found[number] for number in range(len(found))]
+        return self.count + self._other_count
 
     def last_draw(self) -> list[np.ndarray]:
-        """Each lane's newest row, or nothing if this writer has stored none."""
+        """The newest row of each lane but the stats', or nothing if this writer has stored none."""
         if self.count == self._loaded:
             return []
-        rows = {number: row for each in self._buffers for number, row in each.last(self.count)}
-        return [rows[number] for number in range(len(rows))]
+        return [track.last(self.count) for track in self.tracks if track.lane.kind == "posterior"]
 
     def add(self, blocks: Sequence[PyTree], length: int, warmup: bool) -> None:
         """Copy in one (chain, draw, ...) block for each lane."""
@@ -129,17 +123,18 @@ class Pipeline:
 
     def skip(self, length: int) -> None:
         """Count warm-up draws that the run does not store."""
+        self.start()
         with self._lock:
-            self._counts[True] += length
+            self._other_count += length
 
     def _room(self) -> int:
         return min((each.rows - self.count % each.rows for each in self._buffers), default=2**62)
 
     def _fill(self, blocks: Sequence[PyTree], start: int, length: int) -> int:
-        for rows, block in zip(self.filling(), blocks, strict=True):
-            row = self.count % len(rows)
+        for track, block in zip(self.tracks, blocks, strict=True):
+            row = self.count % track.rows
             part = block if length == block.shape[1] else block[:, start : start + length]
-            copy_into(rows[row : row + length].swapaxes(0, 1), part)
+            copy_into(track.filling[row : row + length].swapaxes(0, 1), part)
         self.count += length
         self._retire([each for each in self._buffers if self.count % each.rows == 0])
         return length
@@ -152,25 +147,27 @@ class Pipeline:
             for tallies in self._tallies:
                 tallies.at(marked.draws)
         for buffer in buffers:
-            self._edges.pop(buffer.rows, None)
             for write in buffer.retire(bool(self.warmup), self.count):
                 write.add_done_callback(self._note_failure)
 
     def _switch(self, warmup: bool) -> None:
-        self._counts = list(self.counts)
-        self._retire([each for each in self._buffers if self.count % each.rows])
-        for buffer in self._buffers:
-            buffer.load(warmup, self._counts[warmup])
-        self.warmup = warmup
-        self.count = self._loaded = self._counts[warmup]
+        counts = self.counts
+        if self.warmup is not None:
+            self._retire([each for each in self._buffers if self.count % each.rows])
+        for shards in self._shards:
+            shards.load(warmup, counts[warmup])
+        self.warmup, self.count, self._other_count = warmup, counts[warmup], counts[not warmup]
+        self._loaded = self.count
 
     def mark(self, state: PyTree) -> None:
+        """Leave the state that follows the draws so far for the next commit."""
+        self.start()
         with self._lock:
             self._mark = self.counts, state
 
     def commit(self, *, on_time: bool = False, attrs: Named | None = None, **ending: bool) -> None:
         """`ending` is how the record is closed, and then the shards get all the draws."""
-        with self.committing:
+        with self._ledger.committing:
             if self.failure is not None:
                 raise self.failure
             try:
@@ -186,13 +183,12 @@ class Pipeline:
         with ExitStack() as paused:
             paused.enter_context(self._lock)
             mark, self._mark = self._mark, None  # before the counts, which it must not be ahead of
-            counts = held = self.counts
+            counts = self.counts
             marked, state = mark or (Counts(), None)
-            if on_time and (mark or ledger.settings.exact or ledger.awaits_state):
+            if on_time and (mark or ledger.settings.exact or self.awaits_state):
                 # Draws past the checkpoint would be taken back from readers on resume.
                 counts = Counts(*map(max, ledger.record.counts, marked))
-            warmup = bool(self.warmup)
-            tails = self._write_partly(warmup, counts[warmup], held[warmup], bool(ending))
+            tails = self._write_partly(counts, is_last=bool(ending))
             writes = [write for buffer in self._buffers for write in buffer.writes]
             due = {marked.draws, counts.draws} - {0}
             due -= {each.draws for each in ledger.record.moments}
@@ -220,33 +216,32 @@ class Pipeline:
                     counts=counts,
                     tails=tails,
                     moments=tuple(editions),
-                    attrs=ledger.record.attrs | pack({**self._frozen.base.attrs, **attrs}),
+                    attrs=ledger.record.attrs | pack({**self._base.attrs, **attrs}),
                     **ending,
                 )
             if refusal is not None:
                 raise refusal
 
-    def _write_partly(self, warmup: bool, count: int, held: int, whole: bool) -> tuple[Tail, ...]:
-        """Start to write what the buffers have of the first `count` of `held` draws."""
-        for buffer in self._buffers if self.warmup is not None else ():
-            if isinstance(buffer, Tallies):
-                continue
-            rows = buffer.rows
-            edges = self._edges.get(rows, ())
-            written = edges[-1] if edges else max(self._loaded, held - held % rows)
-            if count > written or (whole and edges[1:]):
-                small = rows if whole else SMALL_FILE // self._widest[rows]
-                self._edges[rows] = next_edges(edges, count, rows, small)
-                buffer.write_partly(warmup, self._edges[rows])
-        return tuple(Tail(warmup, rows, each) for rows, each in self._edges.items() if each[1:])
+    def _write_partly(self, counts: Counts, is_last: bool) -> tuple[Tail, ...]:
+        if self.warmup is None:
+            return ()
+        for shards in self._shards:
+            shards.write_partly(self.warmup, counts[self.warmup], is_last)
+        return tuple(Tail(self.warmup, x.rows, x.edges) for x in self._shards if x.edges[1:])
 
-    def _commit_on_time(self, interval: float) -> None:
-        pause = interval
+    def commit_unasked(self, *, on_time: bool = True) -> None:
+        """For a clock or a signal. Zarr's metadata follows only if the run's lock is free."""
+        if self.is_started:
+            self.commit(on_time=on_time)
+            self._ledger.publish(wait=False)
+
+    def _keep_time(self) -> None:
+        ledger = self._ledger
+        pause = interval = ledger.settings.commit_every if ledger.processes == 1 else math.inf
         while not self._stop.wait(min(pause, threading.TIMEOUT_MAX)):
             started = time.monotonic()
             try:
-                self.commit(on_time=True)
-                self._ledger.publish(wait=False)
+                self.commit_unasked()
             except BaseException as error:
                 self.fail(error)  # for the sampler's thread
                 return
@@ -259,10 +254,6 @@ class Pipeline:
     def fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
         self.unlocked_until = 0
-
-    def release(self) -> None:
-        """Free the buffers now. Their writes refer to this object, so would await a collection."""
-        self._buffers, self._tallies, self._mark = [], [], None
 
     def stop(self) -> None:
         """Wait until nothing runs in the background."""

@@ -17,7 +17,7 @@ from tracestore.store.format.publish import publish, read_lengths
 from tracestore.store.write import agreement
 from tracestore.store.write.groups import check_name, save_group
 from tracestore.store.write.intake.dimensions import labelled
-from tracestore.store.write.joint import Follower, JointWriter, Leader, joint_identity
+from tracestore.store.write.joint import JointLedger, JointWriter, joint_identity
 from tracestore.store.write.ledger import Crew, Ledger
 from tracestore.store.write.overwriting import Ownership, Replacement
 from tracestore.store.write.settings import Settings
@@ -64,10 +64,11 @@ class Recording:
 
     def writer(self, chain: int | range = 0, identity: Named | None = None) -> Writer:
         """`identity` is that of a plain loop, which has no `prepare`."""
-        chains = agreement.as_chains(self.settings, chain)
+        ledger = Ledger(self.settings, agreement.as_chains(self.settings, chain), self._crew)
         with ExitStack() as refused:
-            ledger = self._ledger(Ledger, chains, identity, refused)
-            writer = Writer(ledger, has_chain_axis=isinstance(chain, range))
+            refused.callback(ledger.release)
+            self._claim(ledger, agreement.loop_identity(identity))
+            writer = Writer(ledger, chain, identity)
             refused.pop_all()
         return writer
 
@@ -75,36 +76,30 @@ class Recording:
         """One that every process of the team opens."""
         chains = agreement.as_chains(self.settings, chain)
         with ExitStack() as refused, team.sharing_errors():
-            identity = joint_identity(
-                team, None if identity is None else agreement.loop_identity(identity)
-            )
-            ledger: Leader | Follower
+            joined = joint_identity(team, agreement.loop_identity(identity))
+            ledger = JointLedger(self.settings, chains, self._crew, team)
+            refused.callback(ledger.release)
             if team.rank == 0:
-                ledger = self._ledger(Leader, chains, identity, refused)
-                ledger.lead(team)
+                self._claim(ledger, joined)
+                ledger.lead()
             else:
-                ledger = Follower(team, self.settings, chains)
-                refused.callback(ledger.release)
-            writer = JointWriter(ledger, has_chain_axis=isinstance(chain, range))
+                ledger.follow()
+            writer = JointWriter(ledger, chain, identity)
             refused.callback(writer.close, failed=True)
             team.gather("opened")
             refused.pop_all()
         return writer
 
-    def _ledger[T: Ledger](
-        self, kind: type[T], chains: range, identity: Named | None, refused: ExitStack
-    ) -> T:
+    def _claim(self, ledger: Ledger, identity: Json) -> None:
         settings = replace(self.settings, identity=identity) if identity else self.settings
-        folder = folder_at(self.settings.path, f"chain-{chains.start}")
-        with entered(folder):
-            manifest = self._standing(folder, settings, chains)
+        with entered(ledger.folder):
+            manifest = self._standing(ledger.folder, settings, ledger.chains)
             if identity and manifest and not manifest.identity and settings.resume:
                 _warn(f"{settings.path} was started without an identity, so none is checked.")
                 settings = self.settings
-            agreement.check_chains(settings, manifest, chains)
-            ledger = kind(folder, settings, chains, self._crew, manifest, self._replacement)
-            refused.callback(ledger.release)
-        return ledger
+            agreement.check_chains(settings, manifest, ledger.chains)
+            ledger.settings = settings
+            ledger.claim(manifest, self._replacement)
 
     @property
     def is_pending(self) -> bool:

@@ -1,13 +1,15 @@
-"""Setting aside the draws that a resume takes back, as a small run inside the run."""
+"""Going back to an earlier draw. Those that follow are set aside, as a small run inside the run."""
 
+import itertools
+from contextlib import suppress
 from dataclasses import replace
 
 from tracestore._utils.digests import sized_digest
 from tracestore._utils.pieces import whole
 from tracestore._utils.text import counted
 from tracestore._utils.workers import finish
-from tracestore.errors import _warn
-from tracestore.store.backends import Folder, Source
+from tracestore.errors import DamagedRunError, _warn
+from tracestore.store.backends import CorruptError, Folder, Source
 from tracestore.store.format.arrays import Position, StoredArray, draw_arrays
 from tracestore.store.format.catalog import Manifest, kind_of, load_records
 from tracestore.store.format.constants import copy_files, needed_files, repeated_arrays
@@ -17,6 +19,8 @@ from tracestore.store.format.records import Counts, Record, Stint
 from tracestore.store.format.schema import BASE
 from tracestore.store.format.values import pack
 from tracestore.store.write.base import base_attrs
+from tracestore.store.write.switching import locked
+from tracestore.store.write.tails import fold_tails, rewrite_last_shards
 
 
 def draws_text(counts: Counts) -> str:
@@ -25,7 +29,46 @@ def draws_text(counts: Counts) -> str:
     return " and ".join(counted(number, noun) for number, noun in phases if number)
 
 
-def set_aside(folder: Folder, manifest: Manifest, record: Record, start: Counts) -> None:
+def go_back(folder: Folder, manifest: Manifest, old: Record, start: Counts) -> Record:
+    """The record, not yet saved, of a writer that goes on from `start`. It has no tails."""
+    if start != old.counts:
+        _set_aside(folder, manifest, old, start)
+    fold_tails(folder, manifest, old)
+    history = (*old.history, Stint.after(start))
+    record = replace(old, history=history, serial=old.serial + 1, counts=start, tails=())
+    record = replace(record, moments=tuple(x for x in old.moments if x.draws <= start.draws))
+    if old.checkpoint_counts.draws > start.draws:
+        record = replace(record, checkpoint=None, checkpoint_counts=Counts())
+    if start != old.counts:
+        with locked(folder):  # no metadata may reach past the cut
+            publish(folder, manifest, record, every_node=True)
+    return record
+
+
+def drop_uncommitted(folder: Folder, manifest: Manifest, record: Record) -> None:
+    """No file may keep such draws: a rebuilt record would join them to those that come next.
+
+    Shards are looked for by name, as a listing would have those of every writer.
+    """
+
+    def cut(array: StoredArray) -> list[str]:
+        with suppress(CorruptError, DamagedRunError):  # left to whoever needs its draws
+            rewrite_last_shards(array, record)
+        rows, found = array.spec.shards[1], []
+        start = record.counts[array.is_warmup] + rows - 1
+        for draw in itertools.count(start, 2 * rows):  # two may have been on their way at once
+            positions = (array.positions(record.slot, each) for each in (draw, draw + rows))
+            more = list(filter(folder.exists, map(array.key, itertools.chain(*positions))))
+            if not more:
+                break
+            found += more
+        return found
+
+    arrays = draw_arrays(folder, manifest, {record.slot: record})
+    folder.remove(key for keys in folder.each(cut, arrays) for key in keys)
+
+
+def _set_aside(folder: Folder, manifest: Manifest, record: Record, start: Counts) -> None:
     """Copy a writer's committed draws from `start` on. They are durable when this returns.
 
     The folder is named after the commit, so after a crash the next resume builds the same one.

@@ -112,8 +112,8 @@ def _complete(folder: Folder, plan: Switch) -> None:
     coming = [key for key in plan.added if canonical(plan.staged(key)) in staged_files]
     staying = set(plan.added) - set(coming if plan.aside else ())
     going = without(plan.removed, staying)
-    if plan.removed:
-        withdraw(folder, map(_top, plan.removed))
+    if groups := {*map(_top, plan.removed)} - {PRIVATE}:  # a group that only gains stays in view
+        withdraw(folder, groups)
 
     def set_aside(key: str) -> None:
         target = f"{plan.aside}/{key}"

@@ -7,6 +7,8 @@ as they pile up. A draw is so written a few times at most, and a reader opens a 
 from tracestore.store.backends import Source
 from tracestore.store.format.arrays import StoredArray, draw_arrays
 from tracestore.store.format.catalog import Manifest
+from tracestore.store.format.checkpoints import checkpoint_keys
+from tracestore.store.format.moment_files import moment_keys
 from tracestore.store.format.records import Record
 
 SMALL_FILE = 4096  # bytes of draws, under which a shard costs no more than a tail file
@@ -28,13 +30,22 @@ def next_edges(edges: tuple[int, ...], count: int, rows: int, small: int) -> tup
     return (*edges, count)
 
 
-def tail_keys(source: Source, manifest: Manifest, record: Record) -> set[str]:
-    return {
+def passing_files(source: Source, manifest: Manifest, record: Record) -> set[str]:
+    """The tails, moments and checkpoint of a record, which a later commit may supersede."""
+    tails = {
         array.tail(span).key(position)
         for array in (draw_arrays(source, manifest, {}) if record.tails else ())
         for span in record.spans(array.is_warmup, array.spec.shards[1])
         for position in array.positions(record.slot, span.start)
     }
+    return tails | moment_keys(source, manifest, record) | checkpoint_keys(record)
+
+
+def fold_tails(source: Source, manifest: Manifest, record: Record) -> None:
+    """Put their draws into the shards."""
+    for array in draw_arrays(source, manifest, {record.slot: record}):
+        if record.spans(array.is_warmup, array.spec.shards[1]):
+            rewrite_last_shards(array, record)
 
 
 def rewrite_last_shards(array: StoredArray, record: Record) -> None:

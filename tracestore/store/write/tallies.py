@@ -111,11 +111,11 @@ def stored_sums(ledger: Ledger, draws: int) -> Sums:
 
 
 class Tallies(Buffer):
-    def __init__(self, rows: int, tracks: dict[int, Track], ledger: Ledger, sums: Sums) -> None:
-        super().__init__(rows, tracks, ledger.chains, ledger.target)
-        self._specs = {number: track.kept.spec for number, track in tracks.items()}
-        self._summed, self._latest = ledger.start.draws, Future[Sums]()
-        self._latest.set_result({spec.name: sums[spec.name] for spec in self._specs.values()})
+    def __init__(self, tracks: list[Track], sums: Sums, draws: int) -> None:
+        """`sums` are those of the first so many `draws`."""
+        super().__init__(tracks[0].rows, tracks)
+        self._summed, self._latest = draws, Future[Sums]()
+        self._latest.set_result({x.lane.spec.name: sums[x.lane.spec.name] for x in tracks})
         self._held: dict[int, Future[Sums]] = {}
 
     def at(self, draws: int) -> Future[Sums]:
@@ -126,13 +126,12 @@ class Tallies(Buffer):
 
     def _sum_to(self, draws: int) -> Future[Sums]:
         assert draws >= self._summed
-        before, filling, first = self._latest, self.filling, self._summed % self.rows
-        count = draws - self._summed
+        before, first, count = self._latest, self._summed % self.rows, draws - self._summed
+        new = [(track.lane.spec, track.filling[first : first + count]) for track in self._tracks]
 
         def add() -> Sums:
             sums = dict(before.result())
-            for number, spec in self._specs.items():
-                rows = filling[number][first : first + count]
+            for spec, rows in new:
                 flat = rows.reshape(count, math.prod(rows.shape[1:]))
                 sums[spec.name] = sums[spec.name].extended(flat, spec.shape[0])
             return sums
@@ -141,10 +140,7 @@ class Tallies(Buffer):
             self._summed, self._latest = draws, disk.submit(add)
         return self._latest
 
-    def load(self, warmup: bool, count: int) -> None:
-        pass
-
-    def _write(self, warmup: bool, count: int, span: range | None = None) -> Writes:
+    def _write(self, warmup: bool, count: int) -> Writes:
         return [] if warmup else [self._sum_to(count)]
 
 

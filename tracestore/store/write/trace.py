@@ -24,7 +24,7 @@ from tracestore.errors import (
 from tracestore.store.backends import Location, PathLike, folder_at, locate_writable, location
 from tracestore.store.format.catalog import load_manifest, saved_names
 from tracestore.store.read.status import Variable, read_status
-from tracestore.store.write.agreement import as_chains, loop_identity
+from tracestore.store.write.agreement import as_chains
 from tracestore.store.write.groups import check_name, is_derived, save_group
 from tracestore.store.write.intake.dimensions import Dims
 from tracestore.store.write.intake.keeping import Keep
@@ -199,12 +199,8 @@ class ZarrTrace(Extensible):
                 "own start. Leave it out, or use start_of and Run of tracestore.adapter."
             )
         if team := team_for(str(self.path), as_chains(self.settings, chain)):
-            writer = self._recording.joint_writer(team, chain, identity)
-        else:
-            plain = None if identity is None else loop_identity(identity)
-            writer = self._recording.writer(chain, plain)
-        writer._frozen.base.add_identity(identity or {})
-        return writer
+            return self._recording.joint_writer(team, chain, identity)
+        return self._recording.writer(chain, identity)
 
     def _begin(
         self, chains: int, draws: int | None, chain: int | None = None, **given: Any

@@ -2,39 +2,28 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Self
-
-import numpy as np
-from dask.utils import format_bytes
 
 from tracestore._utils import signals
 from tracestore._utils.aliases import Named, PyTree
 from tracestore._utils.restoring import restored
 from tracestore._utils.states import is_deferred
 from tracestore.errors import InvalidInputError, _warn
-from tracestore.store.format.catalog import KINDS, Manifest
-from tracestore.store.format.checkpoints import read_checkpoint, unpack_checkpoint
-from tracestore.store.format.constants import ConstantFile
 from tracestore.store.format.records import Counts
 from tracestore.store.format.values import pack
+from tracestore.store.write.base import Base
 from tracestore.store.write.checkpointing import Checkpointing
+from tracestore.store.write.feeding import Feeder
 from tracestore.store.write.frozen import Frozen
-from tracestore.store.write.intake.dimensions import Axes
-from tracestore.store.write.intake.draws import Leaves, check_conforms, common_length, flatten
-from tracestore.store.write.intake.rows import NO_MOULD, Mould, fill_row, mould_of
-from tracestore.store.write.lanes import Lane, holdings_of, lanes_for
+from tracestore.store.write.intake.draws import Leaves
+from tracestore.store.write.intake.rows import fill_row
 from tracestore.store.write.ledger import Ledger
 from tracestore.store.write.pipeline import Pipeline
-from tracestore.store.write.repeats import check_goes_on
 from tracestore.store.write.settings import is_count
 from tracestore.store.write.tallies import stored_sums
-
-type _Moulds = tuple[Mould, Mould, bool]  # for values and for stats, and whether there are no stats
-
-_NO_MOULDS: _Moulds = NO_MOULD, NO_MOULD, False
 
 
 class Writer:
@@ -49,61 +38,33 @@ class Writer:
         ...         writer.append({"x": rng.normal()}, state=rng)
     """
 
-    def __init__(self, ledger: Ledger, has_chain_axis: bool) -> None:
-        self._ledger = ledger
-        self._chain_axis = len(ledger.chains) if has_chain_axis else None
-        self._pipeline: Pipeline | None = None
-        self._moulds = _NO_MOULDS
+    def __init__(self, ledger: Ledger, chain: int | range, identity: Named | None) -> None:
+        self._ledger, self._chain = ledger, chain
+        self._frozen, self._base = Frozen(ledger.put_constant), Base(identity or {})
+        self._feeder = Feeder(ledger, self._frozen, self._base, isinstance(chain, range))
+        self._states = Checkpointing(ledger, self._frozen, self._base)
+        self._pipeline = Pipeline(ledger, self._frozen, self._base)
         self._turn = threading.RLock()
         self._closed = self._has_raised = False
         self._attrs: dict[str, object] = {}
-        self._start, settings = ledger.start, ledger.settings
-        self._stored: dict[str, set[str]] = {kind: set() for kind in KINDS}  # before this writer
-        for kind in KINDS:
-            axes = ledger.crew.axes.setdefault(kind, Axes(settings.dims, settings.coords))
-            if ledger.manifest and kind in ledger.manifest.groups:
-                specs = ledger.manifest.groups[kind].variables
-                axes.recall(specs)
-                self._stored[kind] = {spec.name for spec in specs}
-        self._frozen = Frozen(self._store_constant)
-        self._states = Checkpointing(ledger, self._frozen)
         self._older_error = sys.exception()
-        self._checkpoint = self._read_checkpoint()  # let go at the first draw, as it may be large
+        ledger.fetch_checkpoint()
         signals.watch(self, signals.Duties(self._rescue, self._end, self._disown))
 
     @cached_property
     def state(self) -> PyTree:
         """The sampler state of the newest checkpoint, or None."""
-        return self._unpacked()
-
-    def _read_checkpoint(self) -> bytes | None:
-        ledger, record = self._ledger, self._ledger.record
-        if record is None or record.checkpoint is None:
-            return None
-        if len(record.processes) != ledger.processes:
-            raise InvalidInputError(
-                f"{ledger.folder.path}: chain {record.slot} has the states of "
-                f"{len(record.processes)} process(es), and {ledger.processes} opened it. Resume "
-                "with as many, which all call trace.writer at about the same time."
-            )
-        return read_checkpoint(ledger.folder, record, ledger.rank)
-
-    def _unpacked(self, like: PyTree = None) -> PyTree:
-        stored = self._checkpoint
-        if stored is None:
-            with self._pipeline.committing if self._pipeline else nullcontext():
-                stored = self._read_checkpoint()
-        return stored and unpack_checkpoint(self._ledger.folder, stored, like)
+        return self._ledger.load_state()
 
     @property
     def n_draws(self) -> int:
         """Draws in each of the writer's chains, without warm-up."""
-        return (self._pipeline.counts if self._pipeline else self._start).draws
+        return self._pipeline.counts.draws
 
     @property
     def n_warmup(self) -> int:
         """Warm-up draws in each of the writer's chains."""
-        return (self._pipeline.counts if self._pipeline else self._start).warmup
+        return self._pipeline.counts.warmup
 
     def append(
         self,
@@ -136,29 +97,31 @@ class Writer:
             >>> list(ts.open("run").posterior)
             ['x', 'layer.w']
         """
-        if state is not None:
-            if not is_deferred(state) or self._states.is_due(self.n_draws + 1):
-                self._add_with_state(partial(self.append, values, stats, warmup), state)
-                return
+        if state is None:
             with self._turn:
-                thread, interruptions = threading.current_thread(), signals.interruptions()
-                self._states.unasked = None  # also if the draw is refused: the state has moved on
-                self.append(values, stats, warmup)
-                self._states.unasked = state, self._running().steps, thread, interruptions
-            return
-        with self._turn:
-            pipeline = self._pipeline
-            if pipeline is not None and warmup is pipeline.warmup:
+                pipeline = self._pipeline
                 count = pipeline.count
-                for_values, for_stats, has_no_stats = self._moulds
+                for_values, for_stats, has_no_stats = pipeline.moulds
                 if (
-                    count < pipeline.unlocked_until
+                    warmup is pipeline.warmup
+                    and count < pipeline.unlocked_until
                     and fill_row(for_values, values, count)
                     and (has_no_stats if stats is None else fill_row(for_stats, stats, count))
                 ):
                     pipeline.count = count + 1
                     return
-        self._add(values, stats, warmup, is_block=False)
+            self._add(values, stats, warmup, is_block=False)
+        elif is_deferred(state) and not self._states.is_due(self.n_draws + 1):
+            with self._turn:
+                thread, interruptions = threading.current_thread(), signals.interruptions()
+                self._states.unasked = None  # also if the draw is refused: the state has moved on
+                Writer.append(self, values, stats, warmup)
+                self._pipeline.start()
+                self._states.unasked = state, self._pipeline.steps, thread, interruptions
+        else:
+            with self._operation():
+                add = partial(Writer.append, self, values, stats, warmup)
+                self._states.add_with(state, add, self._pipeline)
 
     def extend(
         self,
@@ -191,7 +154,8 @@ class Writer:
         if state is None:
             add()
         else:
-            self._add_with_state(add, state)
+            with self._operation():
+                self._states.add_with(state, add, self._pipeline)
 
     def restore(self, like: PyTree) -> PyTree:
         """The newest checkpoint, in the classes of a fresh state.
@@ -218,7 +182,7 @@ class Writer:
         if self._ledger.record is None or self._ledger.record.checkpoint is None:
             return like
         with self._operation():
-            return restored(like, self._unpacked(like))
+            return restored(like, self._ledger.load_state(like))
 
     def rewind(self, draws: int) -> None:
         """Go back to where a trainer's own checkpoint is. Later draws are set aside.
@@ -243,8 +207,10 @@ class Writer:
             3
         """
         with self._operation():
-            ledger, record = self._ledger, self._ledger.record
-            held = record.counts.draws if record and not self._pipeline else self.n_draws
+            ledger, pipeline = self._ledger, self._pipeline
+            held = self.n_draws
+            if ledger.record and not pipeline.is_started:
+                held = ledger.record.counts.draws  # also those past the checkpoint
             if not is_count(draws, 0, 2**62):
                 raise InvalidInputError(f"rewind takes a whole number, 0 or more, not {draws!r}.")
             if draws > held:
@@ -252,17 +218,15 @@ class Writer:
                     f"Cannot go back to draw {draws:,} of a chain that has {held:,}. Count from "
                     "the step at which sampling began, and commit before a trainer saves."
                 )
-            if record is None or draws == held == self.n_draws:
+            if ledger.record is None or draws == held == self.n_draws:
                 return
-            if self._pipeline is not None:
-                self._pipeline.commit()
-            start = Counts(int(draws), (ledger.record or record).counts.warmup)
-            stored_sums(ledger, start.draws)  # which may refuse
-            if (ledger.record or record).checkpoint_counts.draws > draws > 0:
+            if pipeline.is_started:
+                pipeline.commit()
+            stored_sums(ledger, int(draws))  # which may refuse
+            if ledger.record.checkpoint_counts.draws > draws > 0:
                 _warn(f"{ledger.folder.path}: the run's checkpoint, of a later draw, is dropped.")
-            self._stop_pipeline()
-            self._start = ledger.start = start
-            self._running()
+            self._renew_pipeline(Counts(int(draws), ledger.record.counts.warmup))
+            self._pipeline.start()
             vars(self).pop("state", None)
 
     def annotate(self, attrs: Named) -> None:
@@ -307,12 +271,8 @@ class Writer:
         with self._operation():
             if state is not None:
                 state = state() if is_deferred(state) else state
-                checkpoint = self._states.checkpoint(state, self._pipeline)
-                if self._ledger.manifest is None:
-                    raise InvalidInputError("A checkpoint needs a draw before it. Add one first.")
-                self._running().mark(checkpoint)
-                self._states.unasked = None
-            if self._pipeline is not None:
+                self._states.take(state, self._pipeline)
+            if self._pipeline.is_started:
                 self._pipeline.commit(attrs=self._attrs)
                 self._ledger.publish(wait=True)
             if state is not None:
@@ -345,25 +305,25 @@ class Writer:
                     self._closed = True
                     self._commit_last(has_failed)
             finally:
-                self._stop_pipeline()
+                self._renew_pipeline(self._pipeline.counts)
                 self._older_error = None
                 self._frozen.release()
                 self._ledger.release()
                 signals.forget(self)  # again if closed: another thread could not reset handlers
 
-    def _stop_pipeline(self) -> None:
-        self._start = Counts(self.n_draws, self.n_warmup)
-        pipeline, self._pipeline, self._moulds = self._pipeline, None, _NO_MOULDS
+    def _renew_pipeline(self, start: Counts) -> None:
+        """Stop and free the pipeline. The new one is idle, and counts on from `start`."""
+        self._pipeline.stop()
+        old, self._ledger.start = self._pipeline, start
+        self._pipeline = Pipeline(self._ledger, self._frozen, self._base)
         self._states.unasked = None
-        if pipeline is not None:
-            pipeline.stop()
-            pipeline.release()
+        old.release()
 
     def _commit_last(self, has_failed: bool) -> None:
         ledger, pipeline = self._ledger, self._pipeline
         ledger.crew.slots.discard(ledger.chains.start)
         problem = None
-        if pipeline is None:
+        if not pipeline.is_started:
             ledger.close_unused(has_failed)
         else:
             pipeline.stop()
@@ -393,179 +353,52 @@ class Writer:
         self._end(_is_failure(error))
 
     def __repr__(self) -> str:
-        ledger, status = self._ledger, "closed" if self._closed else "open"
-        chain = ledger.chains if self._chain_axis else ledger.chains.start
-        return f"<{status} writer of {ledger.folder.path}, chain={chain}, {self.n_draws} draws>"
+        status, path = "closed" if self._closed else "open", self._ledger.folder.path
+        return f"<{status} writer of {path}, chain={self._chain}, {self.n_draws} draws>"
 
-    def _add_with_state(self, add: Callable[[], None], state: PyTree) -> None:
-        with signals.uninterrupted(), self._turn:
-            self._ledger.awaits_state, self._states.unasked = True, None
-            try:
-                if is_deferred(state):
-                    self._add_and_ask(add, state)
-                    return
-                with self._operation():
-                    copied = self._states.copy(state)
-                add()
-                self._running().mark(copied)
-            finally:
-                self._ledger.awaits_state = False
-
-    def _add_and_ask(self, add: Callable[[], None], function: Callable[[], PyTree]) -> None:
-        is_first = self._pipeline is None
-        add()
+    def _add(
+        self, values: PyTree, stats: PyTree, warmup: bool, is_block: bool, has_state: bool = False
+    ) -> Leaves:
+        """The careful path, for whatever fits no mould. It returns the variables."""
         with self._operation():
-            pipeline = self._running()
-            try:
-                self._states.ask(function, pipeline)
-            except Exception as error:
-                if is_first:  # a draw without a checkpoint would be made twice by a resume
-                    pipeline.fail(error)
-                raise
+            given = self._feeder.take_apart(values, stats, is_block)
+            self._feeder.feed(self._pipeline, given, bool(warmup), is_block, has_state)
+            return given["posterior"]
 
     def _rescue(self) -> None:
-        if (pipeline := self._pipeline) and not self._ledger.would_destroy:
-            pipeline.commit()
-            self._ledger.publish(wait=False)
+        if self._pipeline.is_started and not self._ledger.would_destroy:
+            self._pipeline.commit_unasked(on_time=False)
 
     def _disown(self) -> None:
         """Close the writer in a forked child, which has neither the lock nor the threads."""
-        self._closed, self._pipeline, self._turn = True, None, threading.RLock()
+        self._closed, self._turn = True, threading.RLock()
+        self._pipeline = Pipeline(self._ledger, self._frozen, self._base)
         self._ledger.disown()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InvalidInputError(
+                f"{self._ledger.folder.path}: The writer is closed, or belongs to a parent "
+                "process. Open another."
+            )
 
     @contextmanager
     def _operation(self) -> Iterator[None]:
+        """Around a call: it raises what failed in the background, and names the run in errors."""
         with signals.uninterrupted(), self._turn:
             try:
-                if self._closed:
-                    raise InvalidInputError(
-                        "The writer is closed, or belongs to a parent process. Open another."
-                    )
-                if self._pipeline is not None and self._pipeline.failure is not None:
+                self._check_open()
+                if self._pipeline.failure is not None:
                     raise self._pipeline.failure
                 yield
             except BaseException as error:
-                self._has_raised = bool(self._pipeline and self._pipeline.failure)
+                self._has_raised = self._pipeline.failure is not None
                 path = str(self._ledger.folder.path)
                 if isinstance(error, InvalidInputError) and path not in str(error):
                     error.args = (f"{path}: {error}",)
                 raise
 
-    def _running(self) -> Pipeline:
-        # Started late, so that a resumed writer which adds nothing takes nothing back.
-        if self._pipeline is None:
-            self._pipeline = Pipeline(self._ledger, self._frozen)
-            self._checkpoint = None
-        return self._pipeline
-
-    def _store_constant(self, name: str, values: np.ndarray) -> None:
-        with self._pipeline.committing if self._pipeline else nullcontext():  # a stage may move
-            file = ConstantFile.named(self._ledger.target, name)
-            if not file.source.exists(file.key()):
-                file.write(values)
-
-    def _leaves(self, values: PyTree, stats: PyTree, is_block: bool) -> dict[str, Leaves]:
-        axes, keep = self._ledger.crew.axes, self._ledger.settings.keep
-        given = {
-            kind: flatten(tree, self._chain_axis, is_block, axes[kind], rules, self._stored[kind])
-            for kind, tree, rules in [("posterior", values, keep), ("sample_stats", stats, None)]
-        }
-        if not given["posterior"]:
-            if names := given["posterior"].names:
-                keep.check(names)
-            raise InvalidInputError("A draw needs at least one variable.")
-        return given
-
-    def _check_conforms(self, given: dict[str, Leaves], manifest: Manifest) -> None:
-        for kind, what in zip(KINDS, ("variables", "stats"), strict=True):
-            check_conforms(given[kind], manifest.groups.get(kind), what)
-        if self._pipeline is None:
-            _warn_of_shortage(self._ledger, manifest)
-
-    def _lanes(self, given: dict[str, Leaves], manifest: Manifest) -> Sequence[Lane]:
-        if self._pipeline is not None and self._pipeline.lanes is not None:
-            return self._pipeline.lanes
-        holdings = self._ledger.holdings(holdings_of(given))
-        return lanes_for(manifest, given, holdings, self._ledger.rank)
-
-    def _add(
-        self,
-        values: PyTree,
-        stats: PyTree,
-        warmup: bool,
-        is_block: bool,
-        has_state: bool = False,
-    ) -> None:
-        with self._operation():
-            stats = {} if stats is None else stats
-            given = self._leaves(values, stats, is_block)
-            length = common_length(*given.values())
-            if not (length or has_state):
-                return
-            manifest = self._ledger.manifest or self._ledger.establish(given)
-            self._check_conforms(given, manifest)
-            if length and warmup and not manifest.saves_warmup:
-                self._running().skip(length)
-            if not length or (warmup and not self._ledger.stores_warmup):
-                return
-            lanes = self._lanes(given, manifest)
-            with self._frozen.taking("draw"):
-                blocks = [x.block(given[x.kind][x.spec.name], self._frozen) for x in lanes]
-            if self._pipeline is None and not warmup:
-                check_goes_on(self._ledger, blocks)
-            pipeline = self._running()
-            if pipeline.lanes is None:
-                pipeline.lay_out(lanes)
-                self._frozen.base.add_first_draw(given["posterior"])
-            pipeline.add(blocks, length, bool(warmup))
-            posterior = manifest.groups["posterior"]
-            is_plain = not posterior.tied and len(posterior.plain_draws) == len(posterior.draws)
-            has_moulds = is_plain and not is_block and self._ledger.processes == 1
-            self._moulds = self._moulds_of(given, pipeline) if has_moulds else _NO_MOULDS
-
-    def _moulds_of(self, given: dict[str, Leaves], pipeline: Pipeline) -> _Moulds:
-        chains = slice(None) if self._chain_axis else 0
-        lanes = zip(pipeline.lanes or (), pipeline.filling(), strict=True)
-        rows = {(lane.kind, lane.spec.name): each[:, chains] for lane, each in lanes}
-        values, stats = (
-            mould_of(leaves.tree, ((x, rows.get((kind, name))) for name, x in leaves.given.items()))
-            for kind, leaves in given.items()
-        )
-        return values, stats, not given["sample_stats"]
-
 
 def _is_failure(error: BaseException | None) -> bool:
     is_orderly = isinstance(error, GeneratorExit | StopIteration)
     return not (error is None or is_orderly or (isinstance(error, SystemExit) and not error.code))
-
-
-def _warn_of_shortage(ledger: Ledger, manifest: Manifest) -> None:
-    """Warn once if the expected draws will not fit the disk, or the open writers `memory`."""
-    settings, crew = ledger.settings, ledger.crew
-    specs = [spec for group in manifest.groups.values() for spec in group.draws]
-    to_come = max(0, (settings.draws or 0) - ledger.start.draws)
-    if ledger.stores_warmup:
-        to_come += max(0, settings.warmup - ledger.start.warmup)
-    needed = to_come * manifest.chains * sum(spec.draw_bytes for spec in specs)
-    free = ledger.folder.free_bytes()
-    # An open writer has no buffers until its first draw: PyMC opens all, and fills `cores` of them.
-    chains = min(len(crew.slots), settings.concurrent or len(crew.slots)) * manifest.writer_chains
-    # Two draws a chain are allowed whatever the budget.
-    buffered = 2 * chains * sum(spec.draw_bytes * (spec.shards[1] - 1) for spec in specs)
-    buffered //= ledger.processes
-    if needed > free:
-        message = (
-            f"the run needs up to {format_bytes(needed)} before compression, but the disk has "
-            f"{format_bytes(int(free))} free."
-        )
-    elif buffered > 1.5 * settings.memory:
-        message = (
-            f"the run's chunks need {format_bytes(buffered)} of buffers, more than memory="
-            f"{format_bytes(settings.memory)}. They were fixed at its first draw, by chunks= "
-            "or by the memory and the writers open then. Keep fewer writers open at once."
-        )
-    else:
-        return
-    if not crew.has_warned:
-        crew.has_warned = True
-        _warn(f"{settings.path}: {message}")

@@ -1,7 +1,7 @@
 """A sampler's values as named arrays, checked against what the run already holds."""
 
+import math
 from collections.abc import Callable, Container, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from tracestore.store.format.schema import GroupSpec
 from tracestore.store.write.intake.keeping import AS_MOMENTS, WHOLE, Keep
 
 type Arrange = Callable[[str, Any, tuple[str, ...]], Any]  # a name, a value and its sample axes
+type Given = Mapping[str, Leaves]  # a draw or a block, by kind
 
 LARGE_TENSOR = 2**14  # values, for which a file of their own is no waste
 
@@ -29,6 +30,7 @@ _STORABLE = frozenset(map(np.dtype, _CODES))
 
 
 class Leaf(NamedTuple):
+    name: str
     path: KeyPath
     given: PyTree  # as it is in the tree
     values: Split  # with the sample axes that it was given
@@ -49,38 +51,41 @@ class Leaf(NamedTuple):
     @property
     def piece(self) -> Shape:
         """The shape of what one process holds."""
-        return tuple(map(len, min(self.regions, key=_corner, default=whole(self.shape[2:]))))
+        regions = self.regions or [whole(self.shape[2:])]
+        first = min(regions, key=lambda region: [axis.start for axis in region])
+        return tuple(map(len, first))
+
+    @property
+    def held_values(self) -> int:
+        """How many of one draw this process holds."""
+        return sum(math.prod(map(len, region)) for region in self.regions)
 
     @property
     def is_on_gpu(self) -> bool:
         return is_torch(self.given) and self.given.is_cuda
 
-    def _part(self, name: str, region: Region) -> PyTree:
+    def _part(self, region: Region) -> PyTree:
         part = self.values.part((*whole(self.values.shape[: self._leading]), *region))
         if part is None:
             raise InvalidInputError(
-                f"{name!r} is split over the processes otherwise than at their first draw, or "
-                "along its chains or draws. Give every draw the same sharding, of its own axes."
+                f"{self.name!r} is split over the processes otherwise than at their first draw, "
+                "or along its chains or draws. Give every draw the same sharding, of its own axes."
             )
         return part
 
-    def block(self, name: str, region: Region) -> PyTree:
+    def block(self, region: Region) -> PyTree:
         """As (chain, draw, ...). A tensor stays on its device."""
-        part = self._part(name, region)
+        part = self._part(region)
         return (part.detach() if is_torch(part) else part)[self.adds]
 
-    def draws(self, name: str, region: Region) -> list[PyTree]:
+    def draws(self, region: Region) -> list[PyTree]:
         """Chain after chain. Draws that are one array in memory come as one."""
         if not self._leading:
-            return [self._part(name, region)]
-        block = self.block(name, region)
+            return [self._part(region)]
+        block = self.block(region)
         draws = [draw for chain in block for draw in chain]
         axes = zip(self.shape[:2], getattr(block, "strides", (1, 1)), strict=False)
         return draws[:1] if all(size == 1 or stride == 0 for size, stride in axes) else draws
-
-
-def _corner(region: Region) -> Shape:
-    return tuple(axis.start for axis in region)
 
 
 def storable_dtype(name: str, dtype: np.dtype) -> np.dtype:
@@ -102,34 +107,28 @@ class Leaves(dict[str, Leaf]):
     given: dict[str, object]  # each leaf as it is in the tree
     names: list[str]  # with those of which nothing is kept
 
-    @cached_property
-    def _has_parameters(self) -> bool:
-        return any(is_torch(leaf.given, "nn.Parameter") for leaf in self.values())
-
-    def _is_buffer(self, value: PyTree) -> bool:
-        return self._has_parameters and is_torch(value) and not is_torch(value, "nn.Parameter")
-
     def frozen(self) -> list[str]:
         """The weights that take no gradient where others do, and a network's large buffers.
 
         Small buffers are mostly running statistics, which would take a file at every draw.
         """
-        tensors = {name: leaf.given for name, leaf in self.items() if is_torch(leaf.given)}
-        weights = [each for each in tensors.values() if not self._is_buffer(each)]
-        if not (self._has_parameters and any(each.requires_grad for each in weights)):
+        weights = self._weights()
+        if not any(each.requires_grad for each in weights.values()):
             return []
         return [
             name
-            for name, tensor in tensors.items()
-            if not tensor.requires_grad and self[name].shape[2:] and tensor.numel()
-            if not self._is_buffer(tensor) or tensor.numel() >= LARGE_TENSOR
+            for name, leaf in self.items()
+            if is_torch(leaf.given) and not leaf.given.requires_grad and leaf.shape[2:]
+            if leaf.given.numel() >= (1 if name in weights else LARGE_TENSOR)
         ]
+
+    def _weights(self) -> dict[str, PyTree]:
+        return {name: x.given for name, x in self.items() if is_torch(x.given, "nn.Parameter")}
 
     def ties(self) -> dict[str, str]:
         """For each weight that is there under an earlier name too, that name."""
         first: dict[int, str] = {}
-        weights = {n: x.given for n, x in self.items() if is_torch(x.given, "nn.Parameter")}
-        found = {name: first.setdefault(id(each), name) for name, each in weights.items()}
+        found = {name: first.setdefault(id(each), name) for name, each in self._weights().items()}
         return {name: earlier for name, earlier in found.items() if earlier != name}
 
     def starts(self) -> dict[str, bytes]:
@@ -181,7 +180,8 @@ def flatten(
         draws = array.shape[len(leading) - 1] if is_block else 1
         shape = chains or 1, draws, *array.shape[len(leading) :]
         own = tuple(map(str, getattr(value, "dims", ())))[len(leading) :]
-        leaves[name] = Leaf(path, value, array, shape, storable_dtype(name, array.dtype), adds, own)
+        dtype = storable_dtype(name, array.dtype)
+        leaves[name] = Leaf(name, path, value, array, shape, dtype, adds, own)
     # With sample axes, a sequence that was taken for one array ran along the first of them.
     stacked = {leaf.path for leaf in leaves.values()} if leading else set()
     leaves.outline = [
@@ -216,8 +216,8 @@ def _refuse_list_of_draws(tree: PyTree) -> None:
             )
 
 
-def common_length(*groups: Mapping[str, Leaf]) -> int:
-    lengths = {leaf.shape[1]: name for leaves in groups for name, leaf in leaves.items()}
+def common_length(given: Given) -> int:
+    lengths = {leaf.shape[1]: leaf.name for leaves in given.values() for leaf in leaves.values()}
     if len(lengths) > 1:
         found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
         raise InvalidInputError(f"Every variable needs the same number of draws, but {found}.")

@@ -17,8 +17,10 @@ type _Leaf = tuple[object, Any]  # a value and its buffer, or None if nothing of
 # A container's type and length, the types of its keys unless all are text, and what it holds.
 # These are plain tuples, which unpack fastest.
 type Mould = tuple[object, int, list[type] | None, list[_Slot], list[tuple[Key, Mould]]]
+type Moulds = tuple[Mould, Mould, bool]  # for values and for stats, and whether there are no stats
 
-NO_MOULD: Mould = None, 0, None, [], []  # which nothing fits
+_NO_MOULD: Mould = None, 0, None, [], []  # which nothing fits
+NO_MOULDS: Moulds = _NO_MOULD, _NO_MOULD, False
 
 _PYTHON_TYPES = {"float64": float, "int64": int, "bool": bool, "complex128": complex}
 _LONGEST_STACK = 256  # NumPy converts a longer list faster than its items are copied one by one
@@ -37,7 +39,7 @@ def mould_of(example: PyTree, leaves: Iterable[_Leaf]) -> Mould:
     try:
         return _mould(example, deque(leaves))
     except _NotPlainError:
-        return NO_MOULD
+        return _NO_MOULD
 
 
 def _mould(node: Any, leaves: deque[_Leaf]) -> Mould:
