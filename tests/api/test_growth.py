@@ -1,6 +1,7 @@
 """Work on many variables, runs or saves grows in proportion to their number."""
 
 import cProfile
+import json
 import pstats
 from collections import Counter
 from functools import partial
@@ -80,3 +81,25 @@ def test_an_appending_save_builds_none_of_the_other_variables(tmp_path):
         )
     assert costs[1] < 1.7 * costs[0]
     assert len(ts.open(tmp_path).posterior) == 104
+
+
+def test_an_appending_save_parses_and_writes_each_list_of_variables_once(tmp_path, monkeypatch):
+    """Only the group's description and the root's consolidated metadata name them all."""
+    x, written, parsed = write(tmp_path, {"x": np.ones((2, 5))}).posterior["x"].compute(), [], []
+    ts.save(tmp_path, "made", {"earlier": x})
+    put, loads = LocalFolder.put, json.loads
+
+    def noting_put(folder, key, parts):
+        if isinstance(parts, bytes) and b"earlier" in parts:
+            written.append(key.rpartition("/")[2])
+        put(folder, key, parts)
+
+    def noting_loads(text, **options):
+        parsed.append("earlier" in str(text))
+        return loads(text, **options)
+
+    monkeypatch.setattr(LocalFolder, "put", noting_put)
+    monkeypatch.setattr(json, "loads", noting_loads)
+    ts.save(tmp_path, "made", {"later": x}, append=True)
+    assert sorted(written) == ["made.copy.json", "made.json", "zarr.json"]
+    assert sum(parsed) == 1

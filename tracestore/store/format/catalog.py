@@ -1,11 +1,9 @@
 """What a run says of itself: its manifest, each writer's record, and its saved groups."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -230,12 +228,8 @@ def saved_names(source: Source) -> list[str]:
 
 
 def load_saved(source: Source, name: str) -> GroupSpec | None:
-    return get_document(source, f"{SAVED}/{name}", lambda body: _parsed_group(json.dumps(body)))
-
-
-@lru_cache(2)  # a save asks for it several times
-def _parsed_group(text: str) -> GroupSpec:
-    return GroupSpec.from_json(json.loads(text))
+    # A save asks for it several times.
+    return get_document(source, f"{SAVED}/{name}", GroupSpec.from_json, is_shared=True)
 
 
 def sound_saved(source: Source, name: str) -> GroupSpec | None:

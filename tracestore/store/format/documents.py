@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
 
 import google_crc32c
 
@@ -66,7 +68,17 @@ def put_document(folder: Folder, name: str, body: Json) -> None:
     folder.sync()
 
 
-def get_document[T](source: Source, name: str, parse: Callable[[Json], T]) -> T | None:
+def _parsed[T](text: bytes, parse: Callable[[Json], T]) -> T:
+    return parse({k: v for k, v in json.loads(text).items() if k not in UNSEALED})
+
+
+_parsed_once: Callable[..., Any] = lru_cache(2)(_parsed)
+
+
+def get_document[T](
+    source: Source, name: str, parse: Callable[[Json], T], *, is_shared: bool = False
+) -> T | None:
+    """A result that `is_shared` must not be changed, and is not parsed again from the same text."""
     found = False
     for key in copies(name):
         text = read_text(source, key)
@@ -74,7 +86,7 @@ def get_document[T](source: Source, name: str, parse: Callable[[Json], T]) -> T 
         if text and is_sealed(text):
             refuse_newer(source, text)
             try:
-                return parse({k: v for k, v in json.loads(text).items() if k not in UNSEALED})
+                return _parsed_once(text, parse) if is_shared else _parsed(text, parse)
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
                 continue
     if found:
