@@ -56,8 +56,8 @@ def summary(arguments: Namespace) -> None:
 
 
 def diagnose(arguments: Namespace) -> bool:
-    options = {name: getattr(arguments, name) for name in ("rhat_max", "worst", "memory")}
-    found = ts.diagnose(_opened(arguments), **options)
+    tree, memory = _opened(arguments), arguments.memory
+    found = ts.diagnose(tree, rhat_max=arguments.rhat_max, worst=arguments.worst, memory=memory)
     if arguments.json:
         print_json(found.to_dict())
     else:

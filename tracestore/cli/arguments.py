@@ -127,7 +127,7 @@ def parser() -> argparse.ArgumentParser:
     )
     own.add_argument("destination", help="the new run")
     own.add_argument("--group", help="which run of an emcee file")
-    own.add_argument("--encoding", default="utf-8", help="of text files, such as cp1252")
+    own.add_argument("--encoding", help="of text files, such as cp1252")
     text = "what a table's column is: variable, stat, chain, draw, warmup, weight, log_weight, skip"
     own.add_argument(
         "--column", action="append", default=[], type=_column, metavar="NAME=ROLE", help=text

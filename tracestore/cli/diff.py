@@ -45,9 +45,8 @@ def diff(arguments: Namespace) -> None:
         f"error of the difference; chance alone gives up to about {_by_chance(compared):.0f}.\n"
     )
     headers = ["parameter", "first mean", "second mean", "error", "moved"]
-    shown.print(
-        table(headers, ([*map(format, row.values(), digits)] for row in moved), headers[1:])
-    )
+    rows = [list(map(format, row.values(), digits)) for row in moved]
+    shown.print(table(headers, rows, right=headers[1:]))
 
 
 def _by_chance(count: int) -> float:

@@ -113,18 +113,21 @@ def ls(arguments: Namespace) -> bool:
 
 def _sorted(runs: list[Json], name: str, reverse: bool) -> list[Json]:
     """Numbers go before text, and runs that have no such value go last."""
-    key = _COLUMNS[name][0].removesuffix("_text") if name in _COLUMNS else None
-    values = [run[key] if key else run["attrs"].get(name) for run in runs]
-    if runs and name not in (known := _COLUMNS | {k: 0 for run in runs for k in run["attrs"]}):
+    known = dict.fromkeys([*_COLUMNS, *(attr for run in runs for attr in run["attrs"])])
+    if runs and name not in known:
         raise InvalidInputError(f"There is no {name!r} to sort by. Choose among {[*known]}.")
 
-    def rank(value: Any) -> tuple[bool, Any]:
-        value = sum(value) if key == "draws" else value
-        return (False, value) if isinstance(value, int | float) else (True, str(value))
+    def value(run: Json) -> Any:
+        if name == "draws":
+            return sum(run["draws"])
+        return run[_COLUMNS[name][0]] if name in _COLUMNS else run["attrs"].get(name)
 
-    having = [number for number, value in enumerate(values) if value is not None]
-    having.sort(key=lambda number: rank(values[number]), reverse=reverse)
-    return [runs[n] for n in having] + [r for r, x in zip(runs, values, strict=True) if x is None]
+    def rank(run: Json) -> tuple[bool, Any]:
+        own = value(run)
+        return (False, own) if isinstance(own, int | float) else (True, str(own))
+
+    having = sorted((run for run in runs if value(run) is not None), key=rank, reverse=reverse)
+    return having + [run for run in runs if value(run) is None]
 
 
 def _own_attrs(attrs: Json) -> str:

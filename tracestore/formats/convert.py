@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,11 @@ from tracestore._utils.sizes import parse_memory
 from tracestore.api import open as open_tree
 from tracestore.errors import DamagedRunError, InvalidInputError, RunNotFoundError, TraceError
 from tracestore.formats.importers import limits
-from tracestore.formats.importers.arrays.emcee_hdf5 import emcee_groups, read_emcee
+from tracestore.formats.importers.arrays.emcee_hdf5 import read_emcee
 from tracestore.formats.importers.arrays.trees import read_tree, write_tree
 from tracestore.formats.importers.arrays.weight_files import SUFFIX, read_safetensors
 from tracestore.formats.importers.arrays.zarr_stores import read_zarr, read_zipped_zarr
-from tracestore.formats.importers.chain_files.coda import read_coda
-from tracestore.formats.importers.chain_files.coda_files import find_files
+from tracestore.formats.importers.chain_files.coda import find_files, read_coda
 from tracestore.formats.importers.chain_files.cosmosis import cosmosis_log
 from tracestore.formats.importers.chain_files.dead_points import read_dead_points
 from tracestore.formats.importers.chain_files.logs import read_logs
@@ -29,18 +27,17 @@ from tracestore.formats.importers.chain_files.roots import DEAD, LIVE, files_of
 from tracestore.formats.importers.chain_files.weighted_chains import weighted_log
 from tracestore.formats.importers.importing import Import
 from tracestore.formats.importers.parsing.text_files import TextFile
-from tracestore.formats.importers.stan.fit import is_stan, read_stan
 from tracestore.formats.importers.stan.posteriordb import read_posteriordb
+from tracestore.formats.importers.stan.stan_csv import is_stan, read_stan
 from tracestore.formats.importers.stan.stan_groups import Names, StanGroups
 from tracestore.formats.importers.tables.arrow_files import is_arrow
 from tracestore.formats.importers.tables.table import read_tables
-from tracestore.formats.staging import new_run, refuse_older, refuse_overlap
+from tracestore.formats.staging import new_run, refuse_overlap
 from tracestore.stats.inputs.draw_set import DrawSet
 from tracestore.store.backends.paths import Location, Options, PathLike, location, shared_locations
 from tracestore.store.backends.scratch import NO_ROOM
 from tracestore.store.backends.sources import PRIVATE
 from tracestore.store.backends.storage import folder_at, locate
-from tracestore.store.write.trace import ZarrTrace
 
 _UNREAD = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV."),
@@ -54,7 +51,7 @@ def convert(
     *,
     group: str | None = None,
     columns: Mapping[str, str] | None = None,
-    encoding: str = "utf-8",
+    encoding: str | None = None,
     overwrite: bool = False,
     memory: int | str = "256MB",
     progress: bool | None = False,
@@ -80,11 +77,8 @@ def convert(
         columns: What a table's columns are for, where their names mislead. By a column's or a
             variable's name: "variable", "stat", "chain", "draw", "warmup", "weight", "log_weight"
             or "skip". The tree's `attrs["import_notes"]` says what each was taken for.
-        encoding: That of text files, such as `"cp1252"`. UTF-16 needs none.
-        overwrite: Replace an existing run at `path`.
-        memory: The budget, in bytes or as in `"256MB"`.
-        progress: Show a progress bar. None shows one on a terminal.
-        storage_options: obstore's options, for whichever of `source` and `path` is a URL.
+        encoding: That of text files, such as `"cp1252"`. UTF-8 and UTF-16 need none.
+        overwrite, memory, progress, storage_options: As in `ts.restore`.
         log_likelihood, posterior_predictive, predictions: For Stan, generated quantities that go
             to the group of that name: one, a list, or a dict that renames them.
         observed_data, constant_data, predictions_constant_data: For Stan, a dict of arrays.
@@ -134,7 +128,7 @@ def import_run(
     progress: bool | None,
     stan: StanGroups | None = None,
     columns: Mapping[str, str] | None = None,
-    encoding: str = "utf-8",
+    encoding: str | None = None,
 ) -> list[str]:
     """Returns the importer's notes."""
     place, memory, stan = location(place), parse_memory(memory), stan or StanGroups()
@@ -144,13 +138,13 @@ def import_run(
         if isinstance(source, str | os.PathLike):
             refuse_overlap(location(source), place)
         draws = DrawSet.of(source, loads_moments=True)
-        with new_run(place, overwrite, partial(refuse_older, draws)) as built:
+        with new_run(place, overwrite, draws) as built:
             write_tree(draws, built, memory, progress)
         return []
-    _check_encoding(encoding)
+    encoding = _known_encoding(encoding)
     given = list(map(location, [source] if isinstance(source, str | os.PathLike) else source))
     given = [each for one in given for each in (files_of(one) if isinstance(one, Path) else [one])]
-    limits.check_limit(place, "the number of files", len(given), limits.MAX_IMPORTED_CHAINS)
+    limits.check_limit(place, "the number of files", len(given), limits.MAX_CHAINS)
     if not given or len(set(given)) < len(given):
         raise InvalidInputError(f"{place}: give at least one file to import, and each only once.")
     for file in given:
@@ -167,7 +161,7 @@ def import_run(
                 stan.refuse_any()
                 _refuse_columns(columns)
                 found = _read_arrays(files, group, memory, built.parent, opened)
-            stored = found.write(ZarrTrace(built, memory=memory), progress)
+            found.write(built, memory, progress, files[0])
         except InvalidInputError as error:
             error.args = (str(error).replace(str(built), str(files[0])),)
             raise
@@ -177,8 +171,6 @@ def import_run(
             if getattr(error, "errno", None) in NO_ROOM:
                 raise
             raise InvalidInputError(f"{files[0]} cannot be read as draws: {error}") from error
-        if not stored:
-            raise InvalidInputError(f"{files[0]} has no draws.")
         stan.move(built, memory)
     return found.notes
 
@@ -193,11 +185,13 @@ def _local(file: Location, scratch: Path) -> Path:
     return copy
 
 
-def _check_encoding(encoding: str) -> None:
+def _known_encoding(given: str | None) -> str:
+    encoding = "utf-8" if given is None else given
     try:
         "".encode(encoding)
     except (LookupError, TypeError):
-        raise InvalidInputError(f"{encoding!r} is not an encoding, such as 'cp1252'.") from None
+        raise InvalidInputError(f"{given!r} is not an encoding, such as 'cp1252'.") from None
+    return encoding
 
 
 def _refuse_columns(columns: object) -> None:
@@ -249,7 +243,7 @@ def _read_rows(
 def _is_named_elsewhere(files: list[TextFile]) -> bool:
     """Whether no line names the columns, so that the files cannot be read as tables."""
     log = weighted_log(files[0])
-    is_bare = log is not None and not log.below
+    is_bare = log is not None and not log.above
     return is_bare or files[0].name.endswith((DEAD, LIVE)) or bool(find_files(files))
 
 
@@ -276,8 +270,8 @@ def _read_arrays(
     # As a file object, which takes no lock: one would make a live emcee writer fail.
     if is_hdf5 := h5py.is_hdf5(first):
         file = opened.enter_context(h5py.File(opened.enter_context(first.open("rb"))))
-        if emcee_groups(file):
-            return read_emcee(file, first, group, memory, scratch)
+        if found := read_emcee(file, first, group, memory, scratch):
+            return found
     opened.close()
     groups = xr.open_groups(first, engine="h5netcdf" if is_hdf5 else "scipy", cache=False)
     for each in groups.values():

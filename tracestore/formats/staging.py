@@ -1,6 +1,6 @@
 """Runs and files that are built beside their place, and then appear whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -38,10 +38,12 @@ def _is_own(run: Location, key: str) -> bool:
     return folder.is_run and key.partition("/")[0] in own and not key.startswith(SET_ASIDE)
 
 
-def refuse_older(draws: DrawSet, run: Source) -> None:
+def _refuse_older(draws: DrawSet | None, run: Source) -> None:
     """Refuse to replace a run by draws from it, if it has anything that they never showed."""
+    if draws is None or draws.origin is None:
+        return
     now = catalog.run_id(run)
-    for origin in draws.origin.runs if draws.origin else ():
+    for origin in draws.origin.runs:
         is_at_its_place = origin.place is not None and path_within(run.path, origin.place) == ""
         if not now or not (now == origin.uid or is_at_its_place):
             continue
@@ -57,12 +59,10 @@ def refuse_older(draws: DrawSet, run: Source) -> None:
 
 
 @contextmanager
-def new_run(
-    place: Location, overwrite: bool, check: Callable[[Source], object] = id
-) -> Iterator[Path]:
+def new_run(place: Location, overwrite: bool, draws: DrawSet | None = None) -> Iterator[Path]:
     """A folder to build a run in, which takes its place only if the block succeeds.
 
-    `check` may refuse to replace the run that is there: at the start, and again at the switch.
+    `draws` are what it is built from, if they may come from the run that it replaces.
     """
     folder = folder_at(place, "incoming-run")
     _refuse_occupied(folder, overwrite)
@@ -71,12 +71,12 @@ def new_run(
         with switching.entered(folder):
             switching.ensure_idle(folder)
             old = catalog.run_id(folder)
-            check(folder)
+            _refuse_older(draws, folder)
     with scratch_beside(place) as scratch:
         built = scratch / "run"
         yield built
         if not folder.adopt(built):
-            _switch_in(folder, LocalFolder(built), old, overwrite, check)
+            _switch_in(folder, LocalFolder(built), old, overwrite, draws)
 
 
 def _refuse_occupied(folder: Folder, overwrite: bool) -> None:
@@ -92,7 +92,7 @@ def _refuse_occupied(folder: Folder, overwrite: bool) -> None:
 
 
 def _switch_in(
-    folder: Folder, built: Source, old: str, overwrite: bool, check: Callable[[Source], object]
+    folder: Folder, built: Source, old: str, overwrite: bool, draws: DrawSet | None
 ) -> None:
     with ExitStack() as held:
         with switching.entered(folder):
@@ -106,7 +106,7 @@ def _switch_in(
             _refuse_occupied(folder, overwrite)
             if catalog.run_id(folder) not in (old, ""):
                 raise RunExistsError(f"Another run was put at {folder.path} meanwhile, and stays.")
-            check(folder)
+            _refuse_older(draws, folder)
             switching.switch(folder, stage, run_files(folder))
 
 

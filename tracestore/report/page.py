@@ -129,21 +129,20 @@ def _to_the_spread(mean: float, sd: float, *interval: float) -> list[str]:
 
 
 def _variables(found: Diagnosis) -> Iterator[str]:
-    order = {"by": ["non_finite", "max_rhat", "low_ess"], "ascending": False}
-    shown = found.variables.sort_values(**order).head(figures.MOST_VARIABLES)
+    ranked = found.variables.sort_values(["non_finite", "max_rhat", "low_ess"], ascending=False)
+    shown = ranked.head(figures.MOST_VARIABLES)
     yield "<h2>R-hat and ESS by variable</h2>"
     total = len(found.variables)
     some = f"The worst {len(shown)} of {total:,} variables. " if len(shown) < total else ""
     yield f'<p class="quiet">{some}Range, middle half and median, with the threshold dashed.</p>'
     yield _image(figures.spread(found, list(shown.index)), "The spread of R-hat and ESS")
     columns = {"parameters": 0, "high_rhat": 0, "low_ess": 0, "max_rhat": 3, "min_ess_bulk": 0}
-    yield _table(
-        ["variable", "parameters", "high R-hat", "low ESS", "highest R-hat", "lowest bulk ESS"],
-        (
-            [name, *(_number(row[key], n) for key, n in columns.items())]
-            for name, row in shown.iterrows()
-        ),
+    headers = "variable", "parameters", "high R-hat", "low ESS", "highest R-hat", "lowest bulk ESS"
+    rows = (
+        [name, *(_number(row[column], digits) for column, digits in columns.items())]
+        for name, row in shown.iterrows()
     )
+    yield _table(headers, rows)
 
 
 def _worst(chosen: Parameters, found: Diagnosis) -> Iterator[str]:
@@ -152,9 +151,8 @@ def _worst(chosen: Parameters, found: Diagnosis) -> Iterator[str]:
     if chosen.weights is None:
         some = f" The first {most} chains are drawn." if len(chains) > most else ""
         yield f'<p class="quiet">Chains that agree have flat ranks.{some}</p>'
-    for (label, row), (name, index) in zip(
-        found.worst.iterrows(), found._worst_places, strict=True
-    ):
+    worst = zip(found.worst.iterrows(), found._worst_places, strict=True)
+    for (label, row), (name, index) in worst:
         figures_text = f"R-hat {_number(row['rhat'], 3)}, bulk ESS {_number(row['ess_bulk'])}"
         yield f'<h3>{_text(label)} <span class="quiet">{figures_text}</span></h3>'
         if (part := chosen.part_of(name)) is None:

@@ -139,6 +139,21 @@ def test_encodings(convert, name):
     assert values_of(convert(windows, saved_as="cp1252", encoding="cp1252")) == [[0.5, 2.5e-9]]
 
 
+def test_no_encoding_means_the_default(convert):
+    assert values_of(convert(TEXTS["table"], encoding=None)) == [[0.5, 2.5e-9]]
+
+
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_file_that_ends_inside_a_character_is_called_cut(tmp_path, name, encoding):
+    for file, content in TEXTS[name].items():
+        (tmp_path / file).write_bytes(content.encode(encoding))
+    first = tmp_path / next(iter(TEXTS[name]))
+    first.write_bytes(first.read_bytes()[:-5])
+    with pytest.raises(InvalidInputError, match=r"line \d: .*middle of a character.*cut short"):
+        ts.convert(first, tmp_path / "run")
+
+
 def test_labels_in_a_code_page_stay_apart(convert, tmp_path):
     long = {"t.csv": "draw,town,x\n1,Mâcon,1\n1,Mécon,2\n2,Mâcon,3\n2,Mécon,4\n"}
     with pytest.raises(InvalidInputError, match="line 2: this is not UTF-8"):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import xarray as xr
 
@@ -15,8 +14,8 @@ from tracestore._utils.scheduling import cores, is_distributed
 from tracestore._utils.sizes import parse_memory
 from tracestore.api.opening import RunLike
 from tracestore.errors import DamagedRunError, InvalidInputError
-from tracestore.formats.archives.copying import copy_shards, run
-from tracestore.formats.archives.relayout import Choices, Relayout, Shard
+from tracestore.formats.archives.copying import Written, copy_shards, run
+from tracestore.formats.archives.relayout import Choices, Relayout
 from tracestore.formats.importers.arrays.trees import write_tree
 from tracestore.formats.staging import new_file, refuse_existing, refuse_overlap
 from tracestore.stats.inputs.draw_set import DrawSet
@@ -62,9 +61,7 @@ def archive(
         warmup: Whether to keep warm-up draws.
         mantissa_bits: Round posterior floats, to a relative error of `2 ** -(bits + 1)` at most.
         overwrite: Replace the file if it exists.
-        memory: The budget for draws on their way, in bytes or as in `"256MB"`.
-        progress: Whether to show a bar. With None, a terminal has one.
-        storage_options: For whichever of the two paths is a URL.
+        memory, progress, storage_options: As in `ts.restore`.
 
     Returns:
         The destination.
@@ -112,12 +109,12 @@ def archive(
         layout = Relayout(source, staging, choices, min(_LARGEST_SHARD, budget // (4 * cores())))
         shards = list(layout.stage_metadata(manifest, records))
         with progress_bar("Archiving", len(shards) + 1, progress) as advance:
-            digests = copy_shards(shards, budget, advance)
+            written = copy_shards(shards, budget, advance)
             archived = catalog.load_manifest(staging) or manifest
             needed = needed_files(staging, archived, catalog.load_records(staging, archived))
             copy_files(source, needed, staging)
             publish(staging, every_node=True)
-            run([partial(_pack, staging, place, overwrite, shards, digests)], advance)
+            run([partial(_pack, staging, place, overwrite, written)], advance)
     return place
 
 
@@ -136,9 +133,7 @@ def _with_state(
                 raise
 
 
-def _pack(
-    staging: Folder, place: Location, overwrite: bool, shards: list[Shard], digests: list[int]
-) -> None:
+def _pack(staging: Folder, place: Location, overwrite: bool, written: Written) -> None:
     with new_file(place, overwrite) as built:
         with zipfile.ZipFile(built, "w") as archive:
             for key, size in sorted(staging.sizes()):
@@ -146,16 +141,15 @@ def _pack(
                 member.file_size, member.external_attr = size, 0o644 << 16
                 with archive.open(member, "w") as stored:
                     stored.writelines(staging.pieces(key))
-        _check(built, shards, digests)
+        _read_back(ZipSource(LocalFolder(built)), written)
 
 
-def _check(built: Path, shards: list[Shard], digests: list[int]) -> None:
-    written = ZipSource(LocalFolder(built))
+def _read_back(archive: Source, written: Written) -> None:
     with ThreadPoolExecutor(cores()) as pool:
-        found = pool.map(lambda shard: shard[0].reread(written, *shard[1:]), shards)
-        for (copy, position, _), ours, theirs in zip(shards, found, digests, strict=True):
-            if ours != theirs:
+        found = pool.map(lambda shard: shard.digest_in(archive), [shard for shard, _ in written])
+        for (shard, expected), digest in zip(written, found, strict=True):
+            if digest != expected:
                 raise DamagedRunError(
-                    f"{copy.target.describe(position)} reads back changed from the new archive, "
-                    "which is not kept. Check the disk and the memory of this machine."
+                    f"{shard.target.describe(shard.position)} reads back changed from the new "
+                    "archive, which is not kept. Check the disk and the memory of this machine."
                 )

@@ -24,20 +24,21 @@ from tracestore.store.read.lazy import as_stored, lazy_view
 
 _MOST_TASKS = 2000
 
+type Written = list[tuple[Shard, int]]  # with a digest of each one's values
 
-def copy_shards(shards: Sequence[Shard], budget: int, advance: Callable[[int], None]) -> list[int]:
-    """A digest of each one's values."""
-    digests: dict[int, int] = {}
-    rows = itertools.groupby(enumerate(shards), lambda each: (id(each[1][0]), each[1][1][:2]))
-    for _, row in rows:
-        numbers, members = zip(*row, strict=True)
-        transposed = _transposed(members, budget, advance)
-        digests |= zip(numbers, transposed, strict=False)
-    left = [number for number in range(len(shards)) if number not in digests]
+
+def copy_shards(shards: Sequence[Shard], budget: int, advance: Callable[[int], None]) -> Written:
+    written: Written = []
+    left: list[Shard] = []
+    for _, group in itertools.groupby(shards, lambda shard: (id(shard.target), shard.position[:2])):
+        if transposed := _transposed(row := list(group), budget, advance):
+            written += transposed
+        else:
+            left += row
     size = -(-len(left) // _MOST_TASKS) or 1
-    calls = [partial(_copy, [shards[n] for n in batch]) for batch in itertools.batched(left, size)]
-    digests |= zip(left, itertools.chain(*run(calls, lambda _: advance(size))), strict=True)
-    return [digests[number] for number in range(len(shards))]
+    calls = [partial(_copy, batch) for batch in itertools.batched(left, size)]
+    digests = itertools.chain.from_iterable(run(calls, lambda _: advance(size)))
+    return written + list(zip(left, digests, strict=True))
 
 
 def run(calls: Sequence[Callable[[], Any]], advance: Callable[[int], None]) -> Any:
@@ -48,32 +49,30 @@ def run(calls: Sequence[Callable[[], Any]], advance: Callable[[int], None]) -> A
 
 
 def _copy(shards: Sequence[Shard]) -> list[int]:
-    return [copy.write(at, copy.source.read(copy.origin(at, shape))) for copy, at, shape in shards]
+    return [shard.write(shard.source.read(shard.origin())) for shard in shards]
 
 
-def _transposed(row: Sequence[Shard], budget: int, advance: Callable[[int], None]) -> list[int]:
-    """The digests of shards that have the same draws, or none if they are better read directly."""
-    copy, first, shape = row[0]
-    spec, samples = copy.target.spec, copy.origin(first, shape)[:2]
+def _transposed(row: Sequence[Shard], budget: int, advance: Callable[[int], None]) -> Written:
+    """Write shards that have the same draws, or none of them if they are better read directly."""
+    first, spec = row[0], row[0].target.spec
     if len(row) < 2 or spec.dims[:2] != SAMPLE_DIMS or np.dtype(spec.dtype).kind not in "biufc":
         return []
-    view = lazy_view(copy.source, (*samples, *map(range, shape[2:])))
-    variable = as_stored(xr.Variable(spec.dims, view, copy.source.spec.attrs))
+    view = lazy_view(first.source, (*first.origin()[:2], *map(range, first.shape[2:])))
+    variable = as_stored(xr.Variable(spec.dims, view, first.source.spec.attrs))
     if not Geometry(variable, SAMPLE_DIMS).is_worth_transposing(math.prod(spec.shards[2:])):
         return []
-    digests = {}
+    shards, digests = {shard.position[2:]: shard for shard in row}, {}
 
     def write(_: Hashable, tile: Tile, array: da.Array) -> None:
         writes = {}
         for region in slices_from_chunks(array.chunks):
             axes = zip(tile.values(), region[2:], spec.shards[2:], strict=True)
-            position = *first[:2], *((at.start + span.start) // step for at, span, step in axes)
-            writes[position] = dask.delayed(copy.write, pure=False)(position, array[region])
+            place = tuple((at.start + span.start) // step for at, span, step in axes)
+            writes[place] = dask.delayed(shards[place].write, pure=False)(array[region])
         digests.update(dask.compute(writes, scheduler=scheduler(cores()))[0])
         advance(len(writes))
 
     block = dict[Hashable, int](zip(spec.dims[2:], spec.shards[2:], strict=True))
-    transpose(
-        {spec.name: Transpose(variable, SAMPLE_DIMS, block, budget // cores())}, cores(), write
-    )
-    return [digests[position] for _, position, _ in row if digests]
+    plan = Transpose(variable, SAMPLE_DIMS, block, budget // cores())
+    transpose({spec.name: plan}, cores(), write)
+    return [(shard, digests[place]) for place, shard in shards.items() if digests]

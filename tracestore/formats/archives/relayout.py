@@ -44,35 +44,35 @@ class Choices:
         return Counts(-(-counts.draws // self.thin), -(-counts.warmup // self.thin) * self.warmup)
 
 
-class Copy(NamedTuple):
-    """One array of the source and its place in the archive."""
+class Shard(NamedTuple):
+    """One shard of the archive, and where its values come from."""
 
     source: StoredArray
     target: StoredArray
+    position: Shape
+    shape: Shape  # of the target, as far as this shard's chains go
     picks: Mapping[str, Indices]  # what is kept along some dimensions
     mantissa_bits: int | None = None
     divisor: int = 1  # of draw labels
 
-    def origin(self, position: Shape, shape: Shape) -> tuple[Indices, ...]:
-        """What the source has of one shard of an array that has this `shape`."""
-        spans = zip(self.target.spec.dims, self.target.indices(position, shape), strict=True)
-        return tuple(self.picks[d][s.start : s.stop] if d in self.picks else s for d, s in spans)
+    def origin(self) -> tuple[Indices, ...]:
+        """Its indices in the source."""
+        picks, own = self.picks, self.target.indices(self.position, self.shape)
+        spans = zip(self.target.spec.dims, own, strict=True)
+        return tuple(picks[dim][x.start : x.stop] if dim in picks else x for dim, x in spans)
 
-    def write(self, position: Shape, values: np.ndarray) -> int:
-        """Store one shard, and return a digest of its values."""
+    def write(self, values: np.ndarray) -> int:
+        """Store these, and return their digest."""
         if self.divisor > 1:  # the label of a single draw that is not kept lines up with no other
             values[...] = np.where(values % self.divisor, -1, values // self.divisor)
         if self.mantissa_bits is not None and values.dtype.kind == "f":
             values = _rounded(values, self.mantissa_bits)
-        self.target.write_shard(position, values)
+        self.target.write_shard(self.position, values)
         return _digest(values)
 
-    def reread(self, archive: Source, position: Shape, shape: Shape) -> int:
+    def digest_in(self, archive: Source) -> int:
         written = replace(self.target, source=archive)
-        return _digest(written.read(written.indices(position, shape)))
-
-
-type Shard = tuple[Copy, Shape, Shape]
+        return _digest(written.read(written.indices(self.position, self.shape)))
 
 
 def _digest(values: np.ndarray) -> int:
@@ -87,10 +87,9 @@ def _rounded(values: np.ndarray, bits: int) -> np.ndarray:
         return values
     rounded = np.asarray(numcodecs.BitRound(bits).encode(values.copy())).view(values.dtype)
     rounded = rounded.reshape(values.shape)
-    # The error bound would not hold for these.
-    return np.where(
-        np.isfinite(values) & np.isfinite(rounded) & (abs(values) >= info.tiny), rounded, values
-    )
+    # The error bound would not hold for any others.
+    is_normal = np.isfinite(values) & np.isfinite(rounded) & (abs(values) >= info.tiny)
+    return np.where(is_normal, rounded, values)
 
 
 def _compressor(dtype: str) -> Json:
@@ -113,30 +112,27 @@ class Relayout:
         kept = {slot: self._record(record, archived) for slot, record in records.items()}
         for record in kept.values():
             record.save(self.target)
-        for (folder, _, source), (name, _, group) in zip(
-            manifest.phases(), archived.phases(), strict=True
-        ):
+        phases = zip(manifest.phases(), archived.phases(), strict=True)
+        for (folder, _, source), (name, _, group) in phases:
             for spec in group.fixed:
                 old = StoredArray(self.source, folder, source.uid, spec)
-                yield from _whole(Copy(old, StoredArray(self.target, name, group.uid, spec), {}))
+                yield from _all_shards(old, StoredArray(self.target, name, group.uid, spec), {})
         sources = {(x.group, x.spec.key): x for x in draw_arrays(self.source, manifest, records)}
         for new in draw_arrays(self.target, archived, kept):
             kind = catalog.kind_of(new.group)
             bits = choices.mantissa_bits if kind == "posterior" else None
             picks = {"draw": range(0, 2**62, choices.thin)}
-            copy = Copy(
-                sources[manifest.folder_of(kind, new.is_warmup), new.spec.key], new, picks, bits
-            )
+            old = sources[manifest.folder_of(kind, new.is_warmup), new.spec.key]
             for slot, record in kept.items():
                 shape = (manifest.chains, record.counts[new.is_warmup], *new.spec.shape[2:])
                 for draw in range(0, shape[1], new.spec.shards[1]):
-                    yield from ((copy, position, shape) for position in new.positions(slot, draw))
+                    for position in new.positions(slot, draw):
+                        yield Shard(old, new, position, shape, picks, bits)
         before, after = basis_of(manifest, records), basis_of(archived, kept)
         for name, saved in catalog.saved_groups(self.source).items():
             if name in _ADDED and choices.var_names is not None:
-                saved = saved.without(
-                    {spec.name for spec in saved.variables} - {*choices.var_names}
-                )
+                unwanted = {spec.name for spec in saved.variables} - {*choices.var_names}
+                saved = saved.without(unwanted)
             if saved.arrays and (choices.warmup or "warmup_" not in name):
                 group = yield from self._saved(name, saved)
                 if choices.thin > 1:
@@ -202,7 +198,7 @@ class Relayout:
             shape = tuple(bisect.bisect_left(picks[d], n) if d in picks else n for d, n in sizes)
             specs.append(self._relaid(array.spec, shape))
             copy = StoredArray(self.target, name, new.uid, specs[-1])
-            yield from _whole(Copy(array, copy, picks, divisor=thin if array is labels else 1))
+            yield from _all_shards(array, copy, picks, divisor=thin if array is labels else 1)
         return replace(new, arrays=tuple(specs))
 
     def _relaid(self, spec: ArraySpec, shape: Shape) -> ArraySpec:
@@ -234,6 +230,8 @@ def _rebased(group: GroupSpec, basis: Basis, outdated: str | None) -> GroupSpec:
     return replace(group, basis=basis if group.basis or (group.basis is None and has_draws) else {})
 
 
-def _whole(copy: Copy) -> list[Shard]:
-    spec = copy.target.spec
-    return [(copy, position, spec.shape) for position in np.ndindex(spec.shard_grid)]
+def _all_shards(
+    old: StoredArray, new: StoredArray, picks: Mapping[str, Indices], divisor: int = 1
+) -> Iterator[Shard]:
+    for position in np.ndindex(new.spec.shard_grid):
+        yield Shard(old, new, position, new.spec.shape, picks, divisor=divisor)

@@ -4,14 +4,15 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
 from tracestore._utils.aliases import Json, Named
 from tracestore._utils.progress import progress_bar
+from tracestore.errors import InvalidInputError
 from tracestore.formats.importers.parsing.columns import Block, Columns
-from tracestore.store.format.schema import PADDED
 from tracestore.store.write.agreement import IMPORTED
 from tracestore.store.write.groups import is_derived
 from tracestore.store.write.trace import ZarrTrace
@@ -32,16 +33,15 @@ class Import:
     variable_attrs: Mapping[str, Named] = field(default_factory=dict)
     constants: frozenset[str] = frozenset()  # variables that are stored once
     groups: Mapping[str, xr.Dataset] = field(default_factory=dict)
-    columns: Columns | None = None  # of a file of rows, which give labels and attributes
+    columns: Columns | None = None  # of a file of rows, which give coords, dims and attributes
     notes: list[str] = field(default_factory=list)  # what was taken for what, for the user
 
-    def write(self, trace: ZarrTrace, progress: bool | None = False) -> int:
-        """Store everything, and return how many draws that was."""
+    def write(self, path: Path, memory: int, progress: bool | None, where: object) -> None:
+        """Store everything in a new run. `where` is what messages call the source."""
         if columns := self.columns:
-            padded = {columns.targets[name].name: {PADDED: 1} for name in columns.partial}
-            self.coords = columns.coords
-            self.variable_attrs = {**self.variable_attrs, "posterior": padded}
-        recording = trace._begin(
+            self.coords, self.dims = columns.coords, columns.dims
+            self.variable_attrs = columns.attrs
+        recording = ZarrTrace(path, memory=memory)._begin(
             chains=self.chains,
             draws=self.draws,
             identity=IMPORTED,
@@ -63,7 +63,7 @@ class Import:
                     if has_failed.is_set():
                         break
                     before = writer.n_draws
-                    writer.extend(*block)
+                    writer.extend(block.values, block.stats, block.warmup)
                     advance(writer.n_draws - before)
                 return writer.n_draws + writer.n_warmup
 
@@ -79,4 +79,5 @@ class Import:
                 has_failed.set()
         for name, dataset in derived.items():
             recording.add_group(name, dataset)
-        return stored
+        if not stored:
+            raise InvalidInputError(f"{where} has no draws.")

@@ -10,7 +10,7 @@ MAX_INDICES = 30  # of one column
 MAX_TUPLE_DEPTH = 32
 MAX_HEADER_CHARACTERS = 2**20  # comments above the column names
 MAX_JSON_BYTES = 256 * 2**20
-MAX_IMPORTED_CHAINS = 2**16
+MAX_CHAINS = 2**16
 MAX_DRAW_BYTES = 2**36  # one draw of one chain
 MAX_FOREIGN_CHUNK_BYTES = 2**32  # another tool's chunk is decoded whole
 
@@ -21,3 +21,7 @@ def check_limit(where: object, what: str, found: int, limit: int) -> None:
             f"{where}: {what} is past the limit of {limit:,}. "
             "Check that this is the right file, and that it is not damaged."
         )
+
+
+def check_chains(where: object, found: int) -> None:
+    check_limit(where, "the number of chains", found, MAX_CHAINS)

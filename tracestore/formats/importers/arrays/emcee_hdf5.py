@@ -14,7 +14,7 @@ from tracestore.formats.importers.importing import Import
 from tracestore.formats.importers.parsing.columns import Block
 
 
-def emcee_groups(file: h5py.File) -> list[str]:
+def _runs_in(file: h5py.File) -> list[str]:
     found = []
 
     def look(name: str, node: Any) -> None:
@@ -39,8 +39,10 @@ def blob_fields(blobs: np.ndarray, name: str = "") -> Iterator[tuple[str, np.nda
 
 def read_emcee(
     file: h5py.File, where: Path, name: str | None, memory: int, scratch: Path
-) -> Import:
-    names = emcee_groups(file)
+) -> Import | None:
+    """None if the file is of another kind."""
+    if not (names := _runs_in(file)):
+        return None
     if name not in names and (name is not None or len(names) != 1):
         raise InvalidInputError(f"{where} holds the emcee runs {names}. Choose one with group=.")
     group = file[name or names[0]]
@@ -48,7 +50,7 @@ def read_emcee(
     chain = arrays["chain"]
     steps, walkers = min(int(group.attrs["iteration"]), len(chain)), chain.shape[1]
     size = sum(array.nbytes // max(1, len(array)) for array in arrays.values())
-    limits.check_limit(where, "the number of walkers", walkers, limits.MAX_IMPORTED_CHAINS)
+    limits.check_limit(where, "the number of walkers", walkers, limits.MAX_CHAINS)
     limits.check_limit(where, "the size of a step", size, limits.MAX_DRAW_BYTES)
     step = max(1, memory // (12 * max(size, 1)))
     if steps > step and chain.chunks:

@@ -34,7 +34,6 @@ from tracestore.store.read.lazy import as_stored, is_constant
 from tracestore.store.read.omitted import unkept
 from tracestore.store.read.picking import by_sample
 from tracestore.store.read.weights import is_weighted
-from tracestore.store.write.trace import ZarrTrace
 
 _MOST_SEPARATE_CHAINS = 32
 
@@ -73,7 +72,7 @@ def read_tree(
             f"{where} has no posterior variable with chain and draw dimensions."
         )
     chains, draws = next(iter(sampled["posterior"].values())).shape[:2]
-    limits.check_limit(where, "the number of chains", chains, limits.MAX_IMPORTED_CHAINS)
+    limits.check_chains(where, chains)
     added = _set_aside_misfits(sampled, groups)
     _keep_rounding(sampled)
     warmup = groups["warmup_posterior"].sizes["draw"] if "warmup_posterior" in sampled else 0
@@ -120,15 +119,8 @@ def read_tree(
         draws=int(counts[:, 0].max()),
         together=together,
         constants=frozenset(constants),
-        coords={
-            str(d): groups[k][d].values if groups[k][d].dtype.kind in "US" else i
-            for k in kinds
-            for d, i in groups[k].indexes.items()
-            if d in groups[k].dims and d not in SAMPLE_DIMS
-        },
-        dims={
-            name: variable.dims[2:] for kind in kinds for name, variable in sampled[kind].items()
-        },
+        coords={dim: labels for kind in kinds for dim, labels in _coords(groups[kind])},
+        dims={name: x.dims[2:] for kind in kinds for name, x in sampled[kind].items()},
         attrs=_smc_evidence(groups) | root.attrs | _own_attrs(groups["posterior"]),
         variable_attrs={k: {name: v.attrs for name, v in sampled[k].items()} for k in kinds},
         groups=dict(_others(groups, sampled, added, where)),
@@ -137,9 +129,13 @@ def read_tree(
 
 def write_tree(source: DrawSet, built: Path, memory: int, progress: bool | None) -> None:
     groups = {"": xr.Dataset(attrs=source.attrs), **source.as_copy().groups}
-    found = read_tree(groups, "The tree", memory, built.parent)
-    if not found.write(ZarrTrace(built, memory=memory), progress):
-        raise InvalidInputError("The tree has no draws.")
+    read_tree(groups, "The tree", memory, built.parent).write(built, memory, progress, "The tree")
+
+
+def _coords(group: xr.Dataset) -> Iterator[tuple[str, Any]]:
+    for dim, index in group.indexes.items():
+        if dim in group.dims and dim not in SAMPLE_DIMS:  # an index would make objects of text
+            yield str(dim), group[dim].values if group[dim].dtype.kind in "US" else index
 
 
 def _restack(groups: dict[str, xr.Dataset]) -> None:
@@ -192,10 +188,9 @@ def _sampled(group: xr.Dataset, where: object) -> dict[str, xr.Variable]:
 
 
 def _chunks(variable: xr.Variable) -> tuple[int, ...]:
-    is_computed = variable.chunks is not None and not hasattr(variable.data, "stored_chunks")
-    preferred = (
-        variable.chunksizes if is_computed else variable.encoding.get("preferred_chunks", {})
-    )
+    preferred = variable.encoding.get("preferred_chunks", {})
+    if variable.chunks is not None and not hasattr(variable.data, "stored_chunks"):  # computed
+        preferred = variable.chunksizes
     return tuple(int(np.max(preferred.get(dim, 1))) for dim in variable.dims)
 
 

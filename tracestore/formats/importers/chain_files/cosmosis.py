@@ -3,7 +3,7 @@
 import math
 import re
 
-from tracestore.formats.importers.chain_files.logs import Log, cells_of, delimiter_of, start_of
+from tracestore.formats.importers.chain_files.logs import Log
 from tracestore.formats.importers.parsing import text
 from tracestore.formats.importers.parsing.text_files import TextFile
 from tracestore.stats.kernels.evidence import as_attrs
@@ -19,15 +19,13 @@ _WITHOUT_DRAWS = re.compile("apriori|fisher|grid|gridmax|list|maxlike|minuit|sna
 
 
 def cosmosis_log(file: TextFile) -> Log | None:
-    above, row = start_of(file)
-    settings = {found[1]: found[2] for _, line in above if (found := _SETTING.match(line))}
-    header = next((line for _, line in above if _NAMES.match(line)), None)
+    log = Log.of(file)
+    settings = {found[1]: found[2] for line in log.above if (found := _SETTING.match(line))}
+    header = next(filter(_NAMES.match, log.above), None)
     if not (header and (sampler := settings.get("sampler"))):
         return None
-    delimiter = delimiter_of(row)
-    names = cells_of(header.replace("#", ""), delimiter, file)
-    stored = [_STATS.get(name.lower(), name) for name in names]
-    log = Log(file, "CosmoSIS", names, dict(enumerate(stored)), delimiter, below=len(above))
+    log.program, log.names = "CosmoSIS", log.cells(header.replace("#", ""))
+    log.stored = {at: _STATS.get(name.lower(), name) for at, name in enumerate(log.names)}
     log.walkers = max(1, int(settings.get("walkers", 1))) if sampler in _ENSEMBLES else 1
     log.is_nested = sampler in _NESTED
     if _WITHOUT_DRAWS.fullmatch(sampler):
@@ -40,7 +38,7 @@ def _read_results(log: Log) -> None:
     """A nested sampler may write all its points several times, and the last `nsample` count."""
     results, rows = {}, 0
     for number, line in log.file.lines():
-        if number > log.below and text.is_filled(line):
+        if number > len(log.above) and text.is_filled(line):
             rows += 1
         elif rows and (found := _SETTING.match(line)):
             results[found[1]] = text.number_in(found[2])

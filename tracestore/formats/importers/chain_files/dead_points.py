@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from tracestore.errors import InvalidInputError, _warn
-from tracestore.formats.importers.chain_files.logs import cells_of, delimiter_of, start_of, tables
+from tracestore.formats.importers.chain_files.logs import Log
 from tracestore.formats.importers.chain_files.roots import DEAD, LIVE, Root
 from tracestore.formats.importers.importing import Import
 from tracestore.formats.importers.parsing.columns import Block, labelled_columns
+from tracestore.formats.importers.parsing.raw_rows import RawRows
 from tracestore.formats.importers.parsing.text_files import TextFile
 from tracestore.stats.kernels.evidence import integrate
 from tracestore.store.format.schema import BIRTH, DEATH
@@ -25,16 +26,15 @@ def read_dead_points(files: Sequence[TextFile], memory: int, scratch: Path) -> I
     if not all(file.name.endswith((DEAD, LIVE)) for file in files):
         return None
     roots = {Root(x.parent, x.name.removesuffix(DEAD).removesuffix(LIVE)): x for x in files}
-    names, row = next(iter(roots)).names(), start_of(files[0])[1]
+    names = next(iter(roots)).names()
     if odd := [file for root, file in roots.items() if root.names() != names]:
         raise InvalidInputError(f"{odd[0]}: the parameters differ from those of {files[0]}.")
-    width = len(names) + 2 if names else len(cells_of(row, delimiter_of(row), files[0]))
-    names, levels = names or [f"x[{at}]" for at in range(width - 2)], []
-    with (scratch / "rows").open("wb") as raw:
-        for root in roots:
-            for table in _points(root, [*names, DEATH, BIRTH], memory):
-                raw.write(table.data)
-                levels.append(np.where(table[:, -2:] <= LOG_ZERO, -np.inf, table[:, -2:]))
+    names = names or [f"x[{at}]" for at in range(Log.of(files[0]).width - 2)]
+    raw, levels = RawRows(scratch, len(names) + 2), []
+    for root in roots:
+        for table in _points(root, [*names, DEATH, BIRTH], memory):
+            raw.append(table)
+            levels.append(np.where(table[:, -2:] <= LOG_ZERO, -np.inf, table[:, -2:]))
     if not levels or not names:
         raise InvalidInputError(f"{files[0]} has no points with parameters and two likelihoods.")
     deaths, births = np.vstack(levels).T
@@ -52,29 +52,25 @@ def read_dead_points(files: Sequence[TextFile], memory: int, scratch: Path) -> I
     order = order[np.argsort(deaths[order], kind="stable")]
     log_weight, attrs = integrate(deaths[order], births[order])
     columns = labelled_columns(dict(enumerate(names)), str(files[0]))
-    step = max(1, memory // (64 * width))
+    stats = {DEATH: deaths[order], BIRTH: births[order], "log_weight": log_weight}
 
     def blocks(_: int) -> Iterator[Block]:
-        for start in range(0, len(order), step):
-            rows, table = order[start : start + step], np.memmap(scratch / "rows", float, "r")
-            values, stats, _ = columns.split(np.asarray(table.reshape(-1, width)[rows]))
-            stats |= {DEATH: deaths[rows], BIRTH: births[rows]}
-            yield Block(values, stats | {"log_weight": log_weight[start : start + step]})
+        span = slice(0)
+        for batch in raw.batches(order, memory):
+            span = slice(span.stop, span.stop + len(batch))
+            block = columns.split(batch)
+            yield Block(block.values, block.stats | {name: x[span] for name, x in stats.items()})
 
     return Import(1, blocks, len(order), columns=columns, attrs=attrs)
 
 
 def _points(root: Root, names: list[str], memory: int) -> Iterator[np.ndarray]:
     """The dead ones, and then those of the live ones that are not among them."""
-
-    def read(file: TextFile) -> Iterator[np.ndarray]:
-        above, row = start_of(file)
-        return (table for table, _ in tables(file, names, delimiter_of(row), memory, len(above)))
-
-    alive = list(read(live)) if (live := root.file(LIVE)) else []
+    live = root.file(LIVE)
+    alive = [table for table, _ in Log.of(live).tables(names, memory)] if live else []
     unseen = {row.tobytes(): row for table in alive for row in table}
     lowest = min((table[:, -2].min() for table in alive), default=np.inf)
-    for table in read(root.folder / (root.name + DEAD)):
+    for table, _ in Log.of(root.folder / (root.name + DEAD)).tables(names, memory):
         for row in table[table[:, -2] >= lowest]:
             unseen.pop(row.tobytes(), None)
         yield table

@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -12,22 +14,31 @@ from tracestore._utils.aliases import Json
 from tracestore._utils.text import listed
 from tracestore.errors import InvalidInputError, _warn
 from tracestore.formats.importers.importing import Import
-from tracestore.formats.importers.limits import MAX_IMPORTED_CHAINS, check_limit
+from tracestore.formats.importers.limits import check_chains
 from tracestore.formats.importers.parsing import text
-from tracestore.formats.importers.parsing.columns import Block, is_stat, labelled_columns, target_of
-from tracestore.formats.importers.parsing.text_files import Line, TextFile
+from tracestore.formats.importers.parsing.columns import Block, is_stat, labelled_columns
+from tracestore.formats.importers.parsing.raw_rows import RawRows
+from tracestore.formats.importers.parsing.text_files import TextFile
 from tracestore.store.format.schema import DEATH, LOG_WEIGHT
 from tracestore.store.read.weights import NESTED
+
+type _Recognise = Callable[[TextFile], Log | None]
+
+_RISING = (
+    "above that of the row before. Give each run its own file, with its rows in order, and "
+    "remove those that a resumed job wrote twice."
+)
 
 
 @dataclass
 class Log:
     file: TextFile
-    program: str
-    names: list[str]  # as written
-    stored: dict[int, str]  # by position, as `labelled_columns` reads them
     delimiter: str
-    below: int = 0  # the last line that is no row
+    above: list[str]  # the lines above the first row
+    first_row: str = ""
+    program: str = ""
+    names: list[str] = field(default_factory=list)  # as written
+    stored: dict[int, str] = field(default_factory=dict)  # as `labelled_columns` reads them
     replicate: int | None = None  # the column that tells chains apart
     walkers: int = 1  # chains whose rows take turns
     kept: slice = field(default_factory=lambda: slice(None))  # of a chain's rows
@@ -35,68 +46,62 @@ class Log:
     evidence: Json = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, file: TextFile) -> Self:
+        """With no more than where its rows of numbers start, and what divides their cells."""
+        above: list[str] = []
+        for _, line in file.head():
+            if text.is_filled(line) and (text.is_numbers(line) or re.match(r"\s*[\d.]+\s", line)):
+                return cls(file, _delimiter_of(line), above, line)
+            above.append(line)
+        return cls(file, ",", above)
 
-def start_of(file: TextFile) -> tuple[list[Line], str]:
-    """The lines above the first row of numbers, and that row."""
-    above: list[Line] = []
-    for number, line in file.head():
-        if text.is_filled(line) and (text.is_numbers(line) or re.match(r"\s*[\d.]+\s", line)):
-            return above, line
-        above.append((number, line))
-    return above, ""
+    @property
+    def width(self) -> int:
+        return len(self.cells(self.first_row))
+
+    def cells(self, line: str) -> list[str]:
+        return text.filled_cells(self._tidied(line), self.delimiter, self.file)
+
+    def tables(
+        self, names: list[str], memory: int, unread: Sequence[int] = ()
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Batches of rows, with their lines."""
+        converters = dict.fromkeys(unread, lambda _: math.nan)
+        parser = text.Rows(names, self.file, self.delimiter, converters)
+        for lines in self.file.batches(memory):
+            rows = {
+                number: self._tidied(line)
+                for number, line in lines.items()
+                if number > len(self.above) and text.is_filled(line)
+            }
+            if rows:
+                yield parser.parse(rows), np.fromiter(rows, int)
+
+    def _tidied(self, line: str) -> str:
+        """Without the padding of Fortran, BEAST and spreadsheets."""
+        if self.delimiter == " ":
+            return " ".join(line.replace('"', " ").strip(",; \t").split())
+        return line.strip(self.delimiter + " ")
 
 
-def delimiter_of(row: str) -> str:
-    """Of a row of numbers. Programs write spaces or tabs, and a spreadsheet puts in its own."""
+def _delimiter_of(row: str) -> str:
+    """Programs write spaces or tabs, and a spreadsheet puts in its own."""
     if marks := [mark for mark in ";|" if mark in row.strip(" \t;")]:
         return marks[0]
     return " " if len(row.replace(", ", ",").strip('",').split()) > 1 else ","
 
 
-def tidied(line: str, delimiter: str) -> str:
-    """Without the padding of Fortran, BEAST and spreadsheets."""
-    if delimiter == " ":
-        return " ".join(line.replace('"', " ").strip(",; \t").split())
-    return line.strip(delimiter + " ")
-
-
-def cells_of(line: str, delimiter: str, where: object) -> list[str]:
-    return text.filled_cells(tidied(line, delimiter), delimiter, where)
-
-
-def tables(
-    file: TextFile,
-    names: list[str],
-    delimiter: str,
-    memory: int,
-    below: int = 0,
-    unread: Sequence[int] = (),
-) -> Iterator[tuple[np.ndarray, list[int]]]:
-    """Batches of rows, with their lines."""
-    parser = text.Rows(names, file, delimiter, dict.fromkeys(unread, lambda _: math.nan))
-    for lines in file.batches(memory):
-        rows = {
-            number: tidied(line, delimiter)
-            for number, line in lines.items()
-            if number > below and text.is_filled(line)
-        }
-        if rows:
-            yield parser.parse(rows), list(rows)
-
-
 def read_logs(
-    files: Sequence[TextFile],
-    recognise: Callable[[TextFile], Log | None],
-    memory: int,
-    scratch: Path,
+    files: Sequence[TextFile], recognise: _Recognise, memory: int, scratch: Path
 ) -> Import | None:
     """None if the files are of another kind."""
     if (first := recognise(files[0])) is None:
         return None
     if first.is_nested and files[1:]:
         raise InvalidInputError(f"{files[0]} is a whole nested run. Import one at a time.")
-    columns, width = labelled_columns(first.stored, str(first.file)), len(first.names)
-    chains: list[Path] = []
+    columns = labelled_columns(first.stored, str(first.file))
+    chains: list[RawRows] = []
     for number, file in enumerate(files):
         if (log := recognise(file) if number else first) is None:
             raise InvalidInputError(f"{file} is not a {first.program} log, as {files[0]} is.")
@@ -106,78 +111,61 @@ def read_logs(
                 "analysis at a time."
             )
         log.stored = first.stored
-        chains += _parsed_chains(log, memory, scratch / f"log-{number}")
-        check_limit(file, "the number of chains", len(chains), MAX_IMPORTED_CHAINS)
-    places = [range(raw.stat().st_size // (8 * width))[first.kept] for raw in chains]
-    step = max(1, memory // (64 * width))
+        chains += _parsed_chains(log, memory, scratch)
+        check_chains(file, len(chains))
+    places = [range(rows.count)[first.kept] for rows in chains]
 
     def blocks(chain: int) -> Iterator[Block]:
-        for start in places[chain][::step]:
-            count = min(step, places[chain].stop - start)
-            rows = np.fromfile(chains[chain], count=count * width, offset=8 * start * width)
-            block = columns.split(rows.reshape(-1, width))
+        for batch in chains[chain].batches(places[chain], memory):
+            block = columns.split(batch)
             _derive(block.stats)
             yield block
 
     for warning in first.warnings:
         _warn(f"{first.file}: {warning}")
-    stats = {at: target_of(name).name for at, name in first.stored.items() if is_stat(name)}
-    notes = [f"{first.program}'s columns of stats: {listed(first.names[at] for at in stats)}"]
+    stats = [first.names[at] for at, name in first.stored.items() if is_stat(name)]
+    notes = [f"{first.program}'s columns of stats: {listed(stats)}"]
     if len(chains) > len(files):
         notes.append(f"the replicates or walkers: {len(chains):,} chains")
-    if not first.is_nested:
+    if first.is_nested:
+        columns.attrs["sample_stats"] = {LOG_WEIGHT: {NESTED: 1}}
+    else:
         notes.append("every row: a draw, burn-in included")
-    return Import(
-        chains=len(chains),
-        blocks=blocks,
-        draws=max(map(len, places)),
-        attrs={"inference_library": first.program, **first.evidence},
-        variable_attrs={"sample_stats": {LOG_WEIGHT: {NESTED: 1}}} if first.is_nested else {},
-        columns=columns,
-        notes=notes,
-    )
+    attrs, draws = {"inference_library": first.program, **first.evidence}, max(map(len, places))
+    return Import(len(chains), blocks, draws, attrs=attrs, columns=columns, notes=notes)
 
 
-def _parsed_chains(log: Log, memory: int, folder: Path) -> list[Path]:
-    """A file of raw rows for each chain."""
-    folder.mkdir()
+def _parsed_chains(log: Log, memory: int, scratch: Path) -> list[RawRows]:
+    def check(lines: np.ndarray, at: int, is_sound: np.ndarray, rule: str) -> None:
+        if not is_sound.all():
+            line = lines[is_sound.argmin()]
+            raise InvalidInputError(f"{log.file}, line {line}: {log.names[at]} is not {rule}")
+
     places = {name: at for at, name in log.stored.items()}
     unread = [at for at in range(len(log.names)) if at not in log.stored and at != log.replicate]
-    chains: dict[float, Path] = {}
+    chains = defaultdict[float, RawRows](lambda: RawRows(scratch, len(log.names)))
     done, last = 0, dict[float, float]()  # the iteration of each chain
-    for table, lines in tables(log.file, log.names, log.delimiter, memory, log.below, unread):
+    for table, lines in log.tables(log.names, memory, unread):
         labels = np.arange(done, done + len(table)) % log.walkers
         if (at := log.replicate) is not None:
             labels = table[:, at]
-            _check(log, lines, at, labels == np.rint(labels), "a whole number.")
-        if (at := places.get("iteration__")) is not None:
-            goes_on = np.empty(len(table), bool)
-            for label in np.unique(labels):
-                own = table[labels == label, at]
-                goes_on[labels == label] = np.diff(own, prepend=last.get(label, -math.inf)) > 0
-                last[label] = own[-1]
-            rule = (
-                "above that of the row before. Give each run its own file, with its rows in "
-                "order, and remove those that a resumed job wrote twice."
-            )
-            _check(log, lines, at, goes_on, rule)
+            check(lines, at, labels == np.rint(labels), "a whole number.")
         if (at := places.get("weight__")) is not None:
             is_weight = np.isfinite(table[:, at]) & (table[:, at] >= 0)
-            _check(log, lines, at, is_weight, "a number from zero up, as weights are.")
+            check(lines, at, is_weight, "a number from zero up, as weights are.")
         for label in np.unique(labels):
-            check_limit(log.file, "the number of chains", len(chains), MAX_IMPORTED_CHAINS)
-            with chains.setdefault(label, folder / str(len(chains))).open("ab") as raw:
-                raw.write(table[labels == label].tobytes())
+            check_chains(log.file, len(chains))
+            rows = table[labels == label]
+            if (at := places.get("iteration__")) is not None:
+                steps = np.diff(rows[:, at], prepend=last.get(label, -math.inf))
+                check(lines[labels == label], at, steps > 0, _RISING)
+                last[label] = rows[-1, at]
+            chains[label].append(rows)
         done += len(table)
     if not done:
-        raise InvalidInputError(f"{log.file}, line {log.below or 1}: the file ends with no draws.")
+        line = max(1, len(log.above))
+        raise InvalidInputError(f"{log.file}, line {line}: the file ends with no draws.")
     return [chains[label] for label in sorted(chains)]
-
-
-def _check(log: Log, lines: list[int], at: int, is_sound: np.ndarray, rule: str) -> None:
-    if not is_sound.all():
-        line = lines[is_sound.argmin()]
-        raise InvalidInputError(f"{log.file}, line {line}: {log.names[at]} is not {rule}")
 
 
 def _derive(stats: dict[str, np.ndarray]) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tracestore._utils.text import listed
 from tracestore.errors import InvalidInputError
-from tracestore.formats.importers.chain_files.logs import Log, cells_of
+from tracestore.formats.importers.chain_files.logs import Log
 from tracestore.formats.importers.parsing import spelling, text
 from tracestore.formats.importers.parsing.text_files import TextFile
 
@@ -31,12 +31,13 @@ _SIGNATURE = re.compile(r'[ "]*(?:\[ID: \d+\]|#.*(?:BEAST|spec="+beast\.)|#RevBa
 
 def phylogenetic_log(file: TextFile) -> Log | None:
     """By the column that counts states, and the program's own comments or its densities."""
-    lines, is_signed = file.head(), False
-    for number, header in lines:
+    lines, above, is_signed = (line for _, line in file.head()), [], False
+    for header in lines:
+        above.append(header)
         has_counter = _COUNTER.search(header) if is_signed else _COUNTER.match(header)
         if has_counter and not text.is_comment(header):
-            rows = [row for _, row in lines if text.is_filled(row)]
-            return _log(file, number, header, rows[:3], is_signed)
+            rows = list(filter(text.is_filled, lines))[:3]
+            return _named(Log(file, text.find_delimiter(header, *rows[:1]), above), rows, is_signed)
         if header.upper().startswith("#NEXUS"):
             raise InvalidInputError(
                 f"{file} is a NEXUS file, of trees or data. Import the log of the parameters, "
@@ -46,9 +47,9 @@ def phylogenetic_log(file: TextFile) -> Log | None:
     return None
 
 
-def _log(file: TextFile, number: int, header: str, rows: list[str], is_signed: bool) -> Log | None:
-    where, delimiter = f"{file}, line {number}", text.find_delimiter(header, *rows[:1])
-    names = cells_of(header, delimiter, where)
+def _named(log: Log, rows: list[str], is_signed: bool) -> Log | None:
+    file, header = log.file, log.above[-1]
+    names = log.names = log.cells(header)
     folded = [name.lower().replace(" ", "_") for name in names]
     counter = next((at for at, name in enumerate(folded) if name in _PROGRAMS), None)
     if counter is None or {"chain", ".chain"} & {*folded}:
@@ -56,11 +57,11 @@ def _log(file: TextFile, number: int, header: str, rows: list[str], is_signed: b
     program = _PROGRAMS[folded[counter]]
     if program.name == "MrBayes" and "$acc" in header:
         raise InvalidInputError(f"{file} has MrBayes's diagnostics. Import its .p files instead.")
-    cells = [cells_of(row, delimiter, where) for row in rows]
+    cells = list(map(log.cells, rows))
     has_row_names = any(len(row) > len(names) for row in cells) or header.startswith(('""', ","))
     if not is_signed and (has_row_names or len(program.densities.keys() & folded) < program.fewest):
         return None
-    log = Log(file, program.name, names, {counter: "iteration__"}, delimiter, below=number)
+    log.program, log.stored = program.name, {counter: "iteration__"}
     log.replicate = folded.index("replicate_id") if "replicate_id" in folded else None
     words = [at for at, own in enumerate(zip(*cells, strict=False)) if all(map(_is_word, own))]
     unstored, seen = {counter, log.replicate, *words}, Counter({"draw": 1})

@@ -6,7 +6,7 @@ A row has a weight, a log density and the parameters. A header or a file beside 
 import re
 
 from tracestore.errors import InvalidInputError
-from tracestore.formats.importers.chain_files.logs import Log, cells_of, delimiter_of, start_of
+from tracestore.formats.importers.chain_files.logs import Log
 from tracestore.formats.importers.chain_files.roots import DEAD, Root
 from tracestore.formats.importers.parsing.text_files import TextFile
 
@@ -16,25 +16,22 @@ _PLUS_OR_MINUS = r"[:=](?=[^\n]*\d\s*\+/-)", r"\d\s*\+/-"  # what is before each
 
 
 def weighted_log(file: TextFile) -> Log | None:
-    above, row = start_of(file)
-    log = Log(file, "GetDist", [], {}, delimiter_of(row), below=len(above))
-    width, name = len(cells_of(row, log.delimiter, file)), _NAME.fullmatch(file.name)
+    log, name = Log.of(file), _NAME.fullmatch(file.name)
     root = Root(file.parent, name[1] if name else file.stem)
-    for _, line in above:
+    for line in log.above:
         if header := _HEADER.match(line):
-            log.names = cells_of(header[1], log.delimiter, file)
+            log.names = log.cells(header[1])
             log.stored = dict(enumerate(log.names))
-            if row and len(log.names) != width:
+            if log.first_row and len(log.names) != log.width:
                 return None
             return _ultranest(log) if header[2].lower() == "logl" else _cobaya(log, root)
     if not name:
         return None
     whole = Root(file.parent, name[1] + (name[3] or ""))
-    root = whole if whole.file(".paramnames") or whole.file("stats.dat") else root
-    return _unnamed(log, root, width)
+    return _unnamed(log, whole if whole.file(".paramnames") or whole.file("stats.dat") else root)
 
 
-def _unnamed(log: Log, root: Root, width: int) -> Log | None:
+def _unnamed(log: Log, root: Root) -> Log | None:
     """The files beside it tell the program, and so what the second column is."""
     first, last = ["weight__", "minus2loglike__"], []
     ending = log.file.name.removeprefix(root.name)
@@ -47,16 +44,16 @@ def _unnamed(log: Log, root: Root, width: int) -> Log | None:
     elif (polychords or root.file(DEAD)) and not ending[1].isdigit():
         log.program, log.evidence, log.is_nested = "PolyChord", polychords, True
     elif root.file(".paramnames"):
-        first = ["weight__", "minuslogpost__"]
+        log.program, first = "GetDist", ["weight__", "minuslogpost__"]
     else:
         return None
-    names = root.names() or [f"x[{at}]" for at in range(width - len(first + last))]
+    names = root.names() or [f"x[{at}]" for at in range(log.width - len(first + last))]
     log.stored = dict(enumerate(first + names + last))
     log.names = [name.removesuffix("__") for name in log.stored.values()]
-    if width not in (0, len(log.names)):
+    if log.width not in (0, len(log.names)):
         raise InvalidInputError(
-            f"{log.file}, line {log.below + 1}: there are {width} numbers, and its parameters' "
-            f"names call for {len(log.names)}."
+            f"{log.file}, line {len(log.above) + 1}: there are {log.width} numbers, and its "
+            f"parameters' names call for {len(log.names)}."
         )
     return log
 
@@ -86,7 +83,6 @@ def _ultranest(log: Log) -> Log:
     log.stored |= {0: "weight__", 1: "log_likelihood__"}
     log.program, log.is_nested = "UltraNest", True
     if (folder := log.file.absolute().parent).name == "chains":
-        log.evidence = Root(folder.parent, "info/").evidence(
-            "results.json", '"logz":', '"logzerr":'
-        )
+        info = Root(folder.parent, "info/")
+        log.evidence = info.evidence("results.json", '"logz":', '"logzerr":')
     return log

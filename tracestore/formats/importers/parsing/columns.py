@@ -5,7 +5,7 @@ import re
 from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,10 @@ from tracestore.errors import InvalidInputError
 from tracestore.formats.importers import limits
 from tracestore.formats.importers.limits import check_limit
 from tracestore.formats.importers.parsing.spelling import INTEGER, parts_of, typed_labels, unescaped
+from tracestore.store.format.schema import PADDED
 
 _STAN_COLUMN = re.compile(r"([^\W\d]\w*)((?:[.:][0-9]+)*)(?:\.(real|imag))?")
-_STAN_STEP = re.compile(r"([.:])([0-9]+)")
+_STAN_INDEX = re.compile(r"\.([0-9]+)")
 # Part of an array gets NaN for the rest, unless that would make it so many times larger.
 _MOST_FILLING = 16
 _STATS: dict[str, tuple[str, type | None]] = {
@@ -45,58 +46,66 @@ class Block(NamedTuple):
 
 
 class Element(NamedTuple):
+    """What one column holds."""
+
+    position: int
     variable: str
     labels: tuple[Any, ...]
     part: str | None  # "real" or "imag"
 
 
 class Target(NamedTuple):
+    """What a variable's columns are stored as."""
+
     name: str
     is_stat: bool
-    dtype: Any = None  # of a statistic that is known to have one
+    dtype: Any = None  # if it is known
+    is_exact: bool = False  # whether the cells have the bits of 64-bit integers
 
 
-@dataclass(frozen=True)
+@dataclass
 class Columns:
     """Where each variable's values lie in a row. Names that end in `__` are sampler statistics."""
 
     where: str
     # In the variable's shape, then 1 for real or 2 for complex. An element with no column has -1.
-    positions: dict[str, np.ndarray]
+    positions: dict[str, np.ndarray] = field(default_factory=dict)
+    targets: dict[str, Target] = field(default_factory=dict)
+    partial: set[str] = field(default_factory=set)  # the variables that have such elements
     coords: dict[str, Any] = field(default_factory=dict)
-
-    @cached_property
-    def partial(self) -> set[str]:
-        return {name for name, positions in self.positions.items() if (positions < 0).any()}
-
-    @cached_property
-    def targets(self) -> dict[str, Target]:
-        owners: dict[tuple[str, bool], str] = {}
-        targets = {name: target_of(name) for name in self.positions}
-        for name, target in targets.items():
-            if (other := owners.setdefault(target[:2], name)) != name:
-                raise InvalidInputError(
-                    f"{self.where}: {other!r} and {name!r} both hold {target.name!r}. Remove one."
-                )
-        return targets
+    dims: dict[str, list[str]] = field(default_factory=dict)
+    attrs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by group and variable
 
     def split(self, rows: np.ndarray, warmup: bool = False) -> Block:
         block = Block({}, {}, warmup)
-        for key, (name, is_stat, dtype) in self.targets.items():
+        for key, (name, is_stat, dtype, is_exact) in self.targets.items():
             positions = self.positions[key]
             values = rows.take(positions, axis=1)
             if key in self.partial:
                 values[:, positions < 0], dtype = np.nan, None
             values = (values.view(complex) if positions.shape[-1] == 2 else values)[..., 0]
-            with np.errstate(invalid="ignore"):
-                stored = values.astype(dtype or values.dtype, copy=False)
-            if stored is not values and not np.array_equal(stored, values):
-                raise InvalidInputError(
-                    f"{self.where}: the column {key!r} holds values that this statistic cannot "
-                    "have. Check that the columns match their names."
-                )
-            (block.stats if is_stat else block.values)[name] = stored
+            if dtype is not None:
+                values = values.view(dtype) if is_exact else self._cast(key, values, dtype)
+            (block.stats if is_stat else block.values)[name] = values
         return block
+
+    def _cast(self, key: str, values: np.ndarray, dtype: Any) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            cast = values.astype(dtype, copy=False)
+        if cast.dtype.kind in "biu" and not np.array_equal(cast, values):
+            raise InvalidInputError(
+                f"{self.where}: {key!r} is of type {cast.dtype}, but has an empty cell or a value "
+                "that it cannot have. Check that the columns match their names."
+            )
+        return cast
+
+    def name_dims(self, variable: str, dims: list[str]) -> None:
+        """Give its numbered axes these names, unless another variable has other labels for one."""
+        labels = [self.coords.get(f"{variable}_dim_{axis}", ()) for axis in range(len(dims))]
+        pairs = list(zip(dims, labels, strict=True))
+        if all(len(own) and list(self.coords.get(dim, own)) == list(own) for dim, own in pairs):
+            self.dims[variable] = dims
+            self.coords |= pairs
 
 
 def target_of(name: str) -> Target:
@@ -109,7 +118,21 @@ def is_stat(name: str) -> bool:
     return name.endswith("__") and len(name) > 2
 
 
-def stan_element(name: str, where: str) -> Element:
+def stan_columns(names: Iterable[str], where: str) -> Columns:
+    elements = (_stan_element(position, name, where) for position, name in enumerate(names))
+    columns, variables = _gather(elements, where)
+    for name, variable in variables.items():
+        if any(min(axis) != 1 or max(axis) != len(axis) for axis in variable.axes):
+            raise InvalidInputError(
+                f"{where}: the indices of {name!r} do not run from 1 without a gap. "
+                "Restore the missing columns, or remove all of this variable's."
+            )
+        order = np.ix_(*(np.argsort(list(axis)) for axis in variable.axes))
+        columns.positions[name] = variable.positions(name, where)[order]
+    return columns
+
+
+def _stan_element(position: int, name: str, where: str) -> Element:
     """`a.2:1.3` is element (2, 3) of `a:1`, the first member of an array of tuples."""
     check_limit(where, "a column name's length", len(name), limits.MAX_NAME_CHARACTERS)
     match = _STAN_COLUMN.fullmatch(name)
@@ -119,62 +142,38 @@ def stan_element(name: str, where: str) -> Element:
             "Check that the file has its line of column names."
         )
     variable, steps, part = match.groups()
-    if ":" not in steps:
-        return Element(variable, tuple(map(int, steps.split(".")[1:])), part)
-    check_limit(where, "the depth of a tuple", steps.count(":"), limits.MAX_TUPLE_DEPTH)
-    found = _STAN_STEP.findall(steps)
-    members = "".join(mark + number for mark, number in found if mark == ":")
-    return Element(variable + members, tuple(int(n) for mark, n in found if mark == "."), part)
-
-
-def labelled_element(name: str, where: str) -> Element:
-    """`theta[a, 1]`, as R, ArviZ and posteriordb write it. Anything else is a scalar."""
-    check_limit(where, "a column name's length", len(name), limits.MAX_NAME_CHARACTERS)
-    if not name:
-        raise InvalidInputError(f"{where}: a column has no name. Name it, or remove it.")
-    variable, inside, part = parts_of(name)
-    labels = () if inside is None else inside.replace("][", ",").split(",")  # Julia's `x[1][2]`
-    return Element(variable, tuple(labels), part)
-
-
-def stan_columns(names: Iterable[str], where: str) -> Columns:
-    elements = ((position, stan_element(name, where)) for position, name in enumerate(names))
-    positions = {}
-    for name, found in _gather(elements, where).items():
-        for axis in found.axes:
-            if min(axis) != 1 or max(axis) != len(axis):
-                raise InvalidInputError(
-                    f"{where}: the indices of {name!r} do not run from 1 without a gap. "
-                    "Restore the missing columns, or remove all of this variable's."
-                )
-        arranged = found.arranged(name, where)
-        positions[name] = arranged[np.ix_(*(np.argsort(list(axis)) for axis in found.axes))]
-    return Columns(where, positions)
+    if ":" in steps:
+        check_limit(where, "the depth of a tuple", steps.count(":"), limits.MAX_TUPLE_DEPTH)
+        variable += _STAN_INDEX.sub("", steps)
+    return Element(position, variable, tuple(map(int, _STAN_INDEX.findall(steps))), part)
 
 
 def labelled_columns(names: Mapping[int, str], where: str) -> Columns:
-    """From names by position. Labels keep their order, and whole numbers are sorted."""
-    grouped: dict[str, dict[int, Element]] = {}
+    """From names by position, such as `theta[a, 1]`. Any other name is a scalar.
+
+    Labels keep their order, and whole numbers are sorted.
+    """
+    grouped: dict[str, list[Element]] = {}
     for position, name in names.items():
-        element = labelled_element(name, where)
-        grouped.setdefault(element.variable, {})[position] = element
-    elements = (
-        each
-        for own in grouped.values()
-        for each in zip(own, _on_axes([*own.values()]), strict=True)
-    )
-    positions: dict[str, np.ndarray] = {}
-    coords: dict[str, Any] = {}
-    for name, found in _gather(elements, where).items():
-        arranged = found.arranged(name, where, may_have_gaps=True)
-        for number, axis in enumerate(found.axes):
-            labels = typed_labels(list(axis))
+        check_limit(where, "a column name's length", len(name), limits.MAX_NAME_CHARACTERS)
+        if not name:
+            raise InvalidInputError(f"{where}: a column has no name. Name it, or remove it.")
+        base, inside, part = parts_of(name)
+        written = () if inside is None else inside.replace("][", ",").split(",")  # Julia: `x[1][2]`
+        grouped.setdefault(base, []).append(Element(position, base, tuple(written), part))
+    columns, variables = _gather(chain.from_iterable(map(_on_axes, grouped.values())), where)
+    for name, variable in variables.items():
+        positions, target = variable.positions(name, where, may_have_gaps=True), target_of(name)
+        for number, axis in enumerate(variable.axes):
+            labels, dim = typed_labels(list(axis)), f"{target.name}_dim_{number}"
             if all(map(INTEGER.fullmatch, axis)):
-                arranged, labels = arranged.take(np.argsort(labels), number), sorted(labels)
-            dim = f"{target_of(name).name}_dim_{number}"
-            coords[dim] = coords.get(dim, labels) if is_stat(name) else labels
-        positions[name] = arranged
-    return Columns(where, positions, coords)
+                positions, labels = positions.take(np.argsort(labels), number), sorted(labels)
+            columns.coords[dim] = columns.coords.get(dim, labels) if target.is_stat else labels
+        columns.positions[name] = positions
+        if (positions < 0).any():
+            columns.partial.add(name)
+            columns.attrs.setdefault("posterior", {})[target.name] = {PADDED: 1}
+    return columns
 
 
 def _on_axes(elements: list[Element]) -> list[Element]:
@@ -205,9 +204,7 @@ def _on_axes(elements: list[Element]) -> list[Element]:
     is_unrelated = not is_numbered and count > 1 and all(size == count for size in sizes)
     if len(found) < len(written) or is_unrelated or math.prod(sizes) > _MOST_FILLING * count:
         found = [(",".join(labels).strip(),) for labels in written]
-    return [
-        Element(each.variable, own, each.part) for each, own in zip(elements, found, strict=True)
-    ]
+    return [each._replace(labels=own) for each, own in zip(elements, found, strict=True)]
 
 
 class _Variable:
@@ -218,7 +215,7 @@ class _Variable:
         self.is_complex = first.part is not None
         self.entries = array("i")  # for each column: its places, its part and its position
 
-    def add(self, position: int, element: Element, where: str) -> None:
+    def add(self, element: Element, where: str) -> None:
         if len(element.labels) != len(self.axes) or (element.part is not None) != self.is_complex:
             raise InvalidInputError(
                 f"{where}: the columns of {element.variable!r} differ in their number of indices, "
@@ -226,9 +223,9 @@ class _Variable:
             )
         for axis, label in zip(self.axes, element.labels, strict=True):
             self.entries.append(axis.setdefault(label, len(axis)))
-        self.entries.extend((element.part == "imag", position))
+        self.entries.extend((element.part == "imag", element.position))
 
-    def arranged(self, name: str, where: str, may_have_gaps: bool = False) -> np.ndarray:
+    def positions(self, name: str, where: str, may_have_gaps: bool = False) -> np.ndarray:
         shape = (*map(len, self.axes), 1 + self.is_complex)
         *places, positions = np.asarray(self.entries).reshape(-1, len(shape) + 1).T
         if may_have_gaps or math.prod(shape) == len(positions):  # before anything is allocated
@@ -242,16 +239,23 @@ class _Variable:
         )
 
 
-def _gather(elements: Iterable[tuple[int, Element]], where: str) -> dict[str, _Variable]:
+def _gather(elements: Iterable[Element], where: str) -> tuple[Columns, dict[str, _Variable]]:
+    """Columns that have their targets, and what their positions are made from."""
     variables: dict[str, _Variable] = {}
-    for position, element in elements:
+    for element in elements:
         if element.variable not in variables:
             check_limit(where, "the number of variables", len(variables) + 1, limits.MAX_VARIABLES)
             check_limit(where, "a column's number of axes", len(element.labels), limits.MAX_INDICES)
             variables[element.variable] = _Variable(element)
-        variables[element.variable].add(position, element, where)
+        variables[element.variable].add(element, where)
     if all(map(is_stat, variables)):
         raise InvalidInputError(
             f"{where}: no column holds a variable, so there is nothing to keep."
         )
-    return variables
+    targets, owners = {name: target_of(name) for name in variables}, dict[tuple[str, bool], str]()
+    for name, target in targets.items():
+        if (other := owners.setdefault((target.name, target.is_stat), name)) != name:
+            raise InvalidInputError(
+                f"{where}: {other!r} and {name!r} both hold {target.name!r}. Remove one."
+            )
+    return Columns(where, targets=targets), variables

@@ -42,7 +42,7 @@ _STEPS = "sample", "step", "generation"
 _SUMMARY = re.compile(r"r_?hat(_\w+)?|ess_\w+|n_eff|mcse\w*|(std)?dev|sd|std")
 _PHASES = {r"warm.?up|burn.?in|tun(e|ing)|adapt\w*|yes|t": 1.0, r"sampl\w+|posterior|no|f": 0.0}
 # Statistics that Turing, PyMC and NumPyro write with no mark, and ArviZ's names for them.
-_STATS = {
+_RENAMED = {
     "numerical_error": "diverging",
     "divergent": "diverging",
     "hamiltonian_energy": "energy",
@@ -55,17 +55,15 @@ _STATS = {
     "treedepth": "tree_depth",
     "n_leapfrog": "n_steps",
     "num_steps": "n_steps",
-} | {
-    name: name
-    for names in (
-        ("lp", "logjoint", "logprior", "loglikelihood", "log_density", "is_accept", "is_adapt"),
-        ("diverging", "n_steps", "tree_depth", "step_size", "step_size_bar", "acceptance_rate"),
-        ("energy", "energy_error", "max_energy_error", "potential_energy", "reached_max_treedepth"),
-        ("perf_counter_diff", "perf_counter_start", "process_time_diff", "index_in_trajectory"),
-        ("largest_eigval", "smallest_eigval", "divergences"),
-    )
-    for name in names
 }
+_UNCHANGED = (
+    *("lp", "logjoint", "logprior", "loglikelihood", "log_density", "is_accept", "is_adapt"),
+    *("diverging", "n_steps", "tree_depth", "step_size", "step_size_bar", "acceptance_rate"),
+    *("energy", "energy_error", "max_energy_error", "potential_energy", "reached_max_treedepth"),
+    *("perf_counter_diff", "perf_counter_start", "process_time_diff", "index_in_trajectory"),
+    *("largest_eigval", "smallest_eigval", "divergences"),
+)
+_STATS = _RENAMED | {name: name for name in _UNCHANGED}
 
 type Head = Callable[[int], list[str]]  # a column's first cells, by its position
 
@@ -74,6 +72,7 @@ type Head = Callable[[int], list[str]]  # a column's first cells, by its positio
 class Roles:
     """By position. `stored` has each variable and stat, named as `labelled_columns` reads it."""
 
+    where: str
     names: list[str]
     given: dict[int, str]
     special: dict[int, str] = field(default_factory=dict)  # what is neither variable nor stat
@@ -157,7 +156,7 @@ def _names_of(written: list[str]) -> list[str]:
 
 def _roles_of(written: list[str], head: Head, given: Mapping[str, str], where: str) -> Roles:
     names = _names_of(written)
-    roles = Roles(names, _given(names, given, where))
+    roles = Roles(where, names, _given(names, given, where))
     roles.special = {
         at: role for at, role in roles.given.items() if role not in ("variable", "stat")
     }
@@ -167,7 +166,14 @@ def _roles_of(written: list[str], head: Head, given: Mapping[str, str], where: s
     free = {at: _folded(name) for at, name in enumerate(written) if at not in roles.given}
     _find_special(roles, free, head)
     free = {at: name for at, name in free.items() if at not in roles.special}
-    _find_row_names(roles, free, head, where)
+    is_summary = any(map(_SUMMARY.fullmatch, list(free.values())[:50]))
+    for at, name in free.items():
+        if name in _STEPS and at < 3 and roles.place("draw") is None:
+            _judge_steps(roles, at, head(at))
+        elif not name or _UNNAMED.fullmatch(name):
+            _judge_unnamed(roles, at, head(at), is_blank=not name, is_summary=is_summary)
+        elif len(free) > 1 and _is_named_as_counter(roles, at):
+            _judge_counter(roles, at, head(at))
     _name_stored(roles, {at: name for at, name in free.items() if at not in roles.special}, head)
     return roles
 
@@ -203,24 +209,19 @@ def _find_special(roles: Roles, free: dict[int, str], head: Head) -> None:
     for role, reserved in _RESERVED.items():
         for name in (*reserved, *_PLAIN.get(role, ())):
             for at in places.get(name, ()):
-                numbers = list(map(number_in, head(at)))
-                taken = _WEIGHING if role in _WEIGHING else [role]
-                other = next((i for i, own in roles.special.items() if own in taken), None)
-                if name in reserved and role in ("chain", "draw") and _are_missing(numbers):
+                cells, is_reserved = head(at), name in reserved
+                rivals = _WEIGHING if role in _WEIGHING else [role]
+                holder = next((i for i, own in roles.special.items() if own in rivals), None)
+                is_beside_guess = holder is not None and roles.is_guess(holder)
+                if is_reserved and role in ("chain", "draw") and _are_missing(cells):
                     roles.special[at] = EMPTY  # tidybayes, where it knows only .draw
-                elif other is None and (name in reserved or _fits(role, head(at))):
+                elif holder is None and (is_reserved or _fits(role, cells)):
                     roles.special[at] = role
-                elif role == "draw" and (
-                    name in reserved
-                    or (other is not None and roles.is_guess(other) and _is_rising(numbers))
-                ):
+                elif role == "draw" and (is_reserved or (is_beside_guess and _is_rising(cells))):
                     roles.special[at] = COUNT
     for at in places.get("phase", []) + places.get("stage", []):
-        if (
-            roles.place("warmup") is None
-            and head(at)
-            and all(phase_of(cell) >= 0 for cell in head(at))
-        ):
+        are_phases = all(phase_of(cell) >= 0 for cell in head(at))
+        if roles.place("warmup") is None and head(at) and are_phases:
             roles.special[at] = "warmup"
     if (weights := roles.place("log_weight")) is not None and roles.is_guess(weights):
         name = roles.names[weights]
@@ -231,75 +232,79 @@ def _find_special(roles: Roles, free: dict[int, str], head: Head) -> None:
 
 
 def _fits(role: str, cells: list[str]) -> bool:
-    numbers = list(map(number_in, cells))
     if role == "warmup":
-        return all(n in (0, 1) or phase_of(c) >= 0 for n, c in zip(numbers, cells, strict=True))
+        return all(number_in(cell) in (0, 1) or phase_of(cell) >= 0 for cell in cells)
     # Its first cell is enough: a later one that is no count is an error, which names the option.
-    is_count = all(n is None or n.is_integer() or math.isnan(n) for n in numbers[:1])
-    return role != "draw" or is_count
+    return role != "draw" or _starts_as_index(cells) or _are_missing(cells[:1])
 
 
-def _are_missing(numbers: list[float | None]) -> bool:
-    return bool(numbers) and all(number is not None and math.isnan(number) for number in numbers)
+def _starts_as_index(cells: list[str]) -> bool:
+    return all(number is None or number.is_integer() for number in map(number_in, cells[:1]))
 
 
-def _is_rising(numbers: list[float | None]) -> bool:
+def _whole_numbers(cells: list[str]) -> list[float]:
+    return [n for n in map(number_in, cells) if n is not None and n.is_integer()]
+
+
+def _are_missing(cells: list[str]) -> bool:
+    return bool(cells) and all(n is not None and math.isnan(n) for n in map(number_in, cells))
+
+
+def _is_rising(cells: list[str]) -> bool:
     """In even steps, at least at first."""
-    whole = [number for number in numbers[:3] if number is not None and number.is_integer()]
+    whole = _whole_numbers(cells[:3])
     return len(whole) == 3 and whole[2] - whole[1] == whole[1] - whole[0] > 0
 
 
-def _find_row_names(roles: Roles, free: dict[int, str], head: Head, where: str) -> None:
-    is_summary = any(map(_SUMMARY.fullmatch, list(free.values())[:50]))
-    for at, name in free.items():
-        is_unnamed = not name or _UNNAMED.fullmatch(name)
-        is_leading = len(free) > 1 and all(
-            roles.special.get(i) == ROW_NAMES for i in range(min(at, 4))
+def _judge_steps(roles: Roles, at: int, cells: list[str]) -> None:
+    whole, has_chains = _whole_numbers(cells), roles.place("chain") is not None
+    if has_chains and len(whole) == len(cells) and whole[:2] == sorted(whole[:2]):
+        roles.special[at] = "draw"
+    elif not has_chains and _is_rising(cells):
+        roles.special[at] = COUNT
+
+
+def _judge_unnamed(
+    roles: Roles, at: int, cells: list[str], is_blank: bool, is_summary: bool
+) -> None:
+    skip = option(roles.names[at], "skip")
+    if _are_missing(cells):
+        roles.special[at] = EMPTY
+    elif cells and re.fullmatch(r"\(\d+, \d+\)", cells[0]) and roles.place("chain") is None:
+        roles.special[at] = "chain"  # ArviZ's stacked chain and draw
+    elif cells and is_summary and number_in(cells[0]) is None:
+        raise InvalidInputError(
+            f"{roles.where}: this seems a summary, with a row for each parameter, and not draws. "
+            f"On line 2, {cells[0][:40]!r} is not a number. If these are draws, pass {skip}."
         )
-        is_step = name in _STEPS and at < 3 and roles.place("draw") is None
-        is_counter = is_leading and (
-            roles.names[at] in _COUNTERS
-            or (re.fullmatch(r"X\.\d+", roles.names[at]) and "X" in roles.names[:10])
+    elif (at == 0 or not is_blank) and _starts_as_index(cells):
+        roles.special[at] = ROW_NAMES
+    elif is_blank:
+        raise InvalidInputError(
+            f"{roles.where}: {roles.names[at]} has no name. Name it, or say what it is for, as in "
+            f"{skip}."
         )
-        if not (is_unnamed or is_step or is_counter):
-            continue
-        cells = head(at)
-        numbers = list(map(number_in, cells))
-        if is_step and roles.place("chain") is not None:
-            whole = [number for number in numbers if number is not None and number.is_integer()]
-            if len(whole) == len(cells) and whole[:2] == sorted(whole[:2]):
-                roles.special[at] = "draw"
-        elif is_step:
-            if _is_rising(numbers):
-                roles.special[at] = COUNT
-        elif not is_unnamed:
-            whole = [n for n in numbers if n is not None and n.is_integer() and n >= 0]
-            are_distinct = len({*whole}) == len(cells) > 2
-            # They have gaps once rows are filtered out, and start again once tables are joined.
-            if (are_distinct and whole == sorted(whole)) or numbers[:3] in ([0, 1, 2], [1, 2, 3]):
-                roles.special[at] = ROW_NAMES
-            elif are_distinct:
-                roles.doubts.append(
-                    f"{roles.names[at]!r} is taken for a variable. If it holds row names, pass "
-                    f"{option(roles.names[at], 'skip')}. The role 'variable' confirms the guess."
-                )
-        elif _are_missing(numbers):
-            roles.special[at] = EMPTY
-        elif cells and re.fullmatch(r"\(\d+, \d+\)", cells[0]) and roles.place("chain") is None:
-            roles.special[at] = "chain"  # ArviZ's stacked chain and draw
-        elif None in numbers[:1] and is_summary:
-            raise InvalidInputError(
-                f"{where}: this seems a summary, with a row for each parameter, and not draws. "
-                f"On line 2, {cells[0][:40]!r} is not a number. If these are draws, pass "
-                f"{option(roles.names[at], 'skip')}."
-            )
-        elif (name or at == 0) and all(n is None or n.is_integer() for n in numbers[:1]):
-            roles.special[at] = ROW_NAMES
-        elif not name:
-            raise InvalidInputError(
-                f"{where}: {roles.names[at]} has no name. Name it, or say what it is for, as in "
-                f"{option(roles.names[at], 'skip')}."
-            )
+
+
+def _is_named_as_counter(roles: Roles, at: int) -> bool:
+    """Row names get a name of their own when a table is read and saved again, and stay in front."""
+    name = roles.names[at]
+    is_counter = name in _COUNTERS or (re.fullmatch(r"X\.\d+", name) and "X" in roles.names[:10])
+    return bool(is_counter) and all(roles.special.get(i) == ROW_NAMES for i in range(min(at, 4)))
+
+
+def _judge_counter(roles: Roles, at: int, cells: list[str]) -> None:
+    whole = [number for number in _whole_numbers(cells) if number >= 0]
+    are_distinct = len({*whole}) == len(cells) > 2
+    # They have gaps once rows are filtered out, and start again once tables are joined.
+    starts_counting = _whole_numbers(cells[:3]) in ([0, 1, 2], [1, 2, 3])
+    if starts_counting or (are_distinct and whole == sorted(whole)):
+        roles.special[at] = ROW_NAMES
+    elif are_distinct:
+        roles.doubts.append(
+            f"{roles.names[at]!r} is taken for a variable. If it holds row names, pass "
+            f"{option(roles.names[at], 'skip')}. The role 'variable' confirms the guess."
+        )
 
 
 def _name_stored(roles: Roles, free: dict[int, str], head: Head) -> None:

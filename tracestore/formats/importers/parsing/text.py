@@ -26,7 +26,7 @@ type Converters = Mapping[int, Callable[[str], float]]  # for columns of text, b
 
 
 class NotANumberError(InvalidInputError):
-    column: str | None = None
+    column = ""
 
 
 def is_filled(line: str) -> bool:
@@ -80,6 +80,11 @@ def filled_cells(line: str, delimiter: str, where: object) -> list[str]:
     return cells
 
 
+def natural_order(name: object) -> str:
+    """A key that sorts `chain 2` before `chain 10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name))
+
+
 def option(name: str, role: str) -> str:
     """How a user says what a table's column is for."""
     return f"columns={ ({name: role})!r} (--column {shlex.quote(f'{name}={role}')})"
@@ -93,12 +98,11 @@ class Rows:
     file: object
     delimiter: str = ","
     converters: Converters = field(default_factory=dict)
-    can_skip: bool = False  # whether the user can leave a column out
     _decimal: str = ""  # until a number shows it
 
     def parse(self, rows: dict[int, str]) -> np.ndarray:
         """A table of correctly rounded numbers, from lines by their number."""
-        width, lines = len(self.names), list(rows)
+        width = len(self.names)
         if not rows:
             return np.empty((0, width))
         if not self.converters and self._decimal != ",":
@@ -115,12 +119,7 @@ class Rows:
                 converted.append(convert(own[position].strip()))
                 own[position] = "0"
             cells += own
-
-        def locate(cell: int) -> tuple[str, str]:
-            name = self.names[cell % width]
-            return f"{self.file}, line {lines[cell // width]}, column {name!r}", name
-
-        numbers = self._numbers(pa.array(cells, pa.string()), locate).reshape(-1, width)
+        numbers = self._numbers(pa.array(cells, pa.string()), list(rows)).reshape(-1, width)
         numbers[:, [*self.converters]] = np.reshape(converted, (len(rows), -1))
         return numbers
 
@@ -136,7 +135,7 @@ class Rows:
             )
         return cells[:width]
 
-    def _numbers(self, written: pa.Array, locate: Callable[[int], tuple[str, str]]) -> np.ndarray:
+    def _numbers(self, written: pa.Array, lines: list[int]) -> np.ndarray:
         written = pc.utf8_trim(written, _PADDING)
         cells = pc.replace_substring(written, _MINUS, "-")
         if self._has_decimal_commas(cells):
@@ -149,13 +148,15 @@ class Rows:
         if numbers is not None:
             return numbers.to_numpy().copy()
         cell = bisect_left(range(len(cells)), True, key=lambda at: _cast(cells[: at + 1]) is None)
-        text, (where, name) = written[cell].as_py(), locate(cell)
+        row, column = divmod(cell, len(self.names))
+        text, name = written[cell].as_py(), self.names[column]
+        where = f"{self.file}, line {lines[row]}"
         if re.fullmatch(r"[-+]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?", text, re.ASCII):
             raise InvalidInputError(
-                f"{where}: {text[:40]!r} may have a thousands mark, or the file mixes decimal "
-                "commas and points. Write every number as in 1234.5."
+                f"{where}, column {name!r}: {text[:40]!r} may have a thousands mark, or the file "
+                "mixes decimal commas and points. Write every number as in 1234.5."
             )
-        raise not_a_number(where, text, name if self.can_skip else None)
+        raise not_a_number(where, name, text)
 
     def _has_decimal_commas(self, cells: pa.Array) -> bool:
         """The first mark that the file shows decides. Without semicolons, `1,234` shows none."""
@@ -170,12 +171,9 @@ class Rows:
         return self._decimal == ","
 
 
-def not_a_number(where: str, text: str, column: str | None) -> InvalidInputError:
-    remedy = (
-        f" Mend the cell, or leave the column out with {option(column, 'skip')}." if column else ""
-    )
+def not_a_number(row: str, column: str, text: str) -> NotANumberError:
     error = NotANumberError(
-        f"{where}: {text[:40]!r} is not a number, and draws are numbers.{remedy}"
+        f"{row}, column {column!r}: {text[:40]!r} is not a number, and draws are numbers."
     )
     error.column = column
     return error

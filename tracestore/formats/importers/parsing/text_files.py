@@ -22,6 +22,8 @@ from tracestore.formats.importers.limits import (
 from tracestore.formats.importers.parsing.text import is_filled, is_numbers
 
 HEAD_ROWS = 20
+# How decoders say that bytes are lacking. Read as UTF-8, a code page's last letter does so too.
+_CUT = "truncated data", "unexpected end of data"
 _MOST_TITLE_LINES = 200
 # Lines, their cells and their numbers are held at once, beside the writer's share of the budget.
 _MEMORY_PER_CHARACTER = 64
@@ -97,6 +99,11 @@ def read_lines(
         ) from error
     except UnicodeDecodeError as error:
         number += error.object.count(b"\n", 0, error.start)
+        if error.reason in _CUT and error.encoding != "utf-8":
+            raise InvalidInputError(
+                f"{name}, line {number}: the file ends in the middle of a character, so it is cut "
+                "short. Copy it again, or remove its last line."
+            ) from error
         raise InvalidInputError(
             f"{name}, line {number}: this is not {error.encoding.upper()} text. Name its encoding, "
             'as in encoding="cp1252" (--encoding cp1252) for Western Windows, or save it as UTF-8.'

@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +12,8 @@ import pandas as pd
 import xarray as xr
 
 from tracestore._utils.aliases import Json
-from tracestore.formats.importers.parsing.columns import Block
+from tracestore.formats.importers.parsing.columns import Columns, Target
+from tracestore.formats.importers.tables.sheets import Sheet
 from tracestore.store.format.labels import decode_labels, encode_labels
 from tracestore.store.format.values import pack, unpack
 
@@ -31,11 +32,6 @@ class Described(NamedTuple):
     @property
     def width(self) -> int:
         return math.prod(self.shape) * (2 if np.dtype(self.dtype).kind == "c" else 1)
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether its cells come as their bits."""
-        return self.dtype in ("int64", "uint64")
 
 
 @dataclass
@@ -56,37 +52,32 @@ class Description:
         return {KEY: json.dumps(body)}
 
     @classmethod
-    def of(
-        cls, metadata: Mapping[bytes, bytes], names: Sequence[str], dtypes: Sequence[np.dtype]
-    ) -> Self | None:
+    def of(cls, sheet: Sheet) -> Self | None:
         """None if there is none, or if the columns have been changed since it was written."""
-        body = json.loads(metadata.get(KEY, "{}"))
-        if not body or body["columns"] != _digest(names, dtypes):
+        body = json.loads(sheet.metadata.get(KEY, "{}"))
+        if not body or body["columns"] != _digest(sheet.names, sheet.dtypes):
             return None
         variables = [
             Described(**each | {"attrs": unpack(each["attrs"])}) for each in body["variables"]
         ]
-        if FIRST_COLUMN + sum(each.width for each in variables) != len(names):
-            raise ValueError("its description does not fit its columns")
         coords = {dim: _unpack_index(each) for dim, each in body["coords"].items()}
         return cls(variables, coords, unpack(body["attrs"]))
 
-    @property
-    def spans(self) -> list[range]:
-        ends = np.cumsum([FIRST_COLUMN, *(each.width for each in self.variables)]).tolist()
-        return list(map(range, ends, ends[1:]))
-
-    def split(self, rows: np.ndarray, warmup: bool = False) -> Block:
-        block = Block({}, {}, warmup)
-        for each, span in zip(self.variables, self.spans, strict=True):
-            values = np.ascontiguousarray(rows[:, span.start : span.stop])
-            if each.is_exact or np.dtype(each.dtype).kind == "c":
-                values = values.view(each.dtype if each.is_exact else complex)
-            elif np.dtype(each.dtype).kind != "f" and np.isnan(values).any():
-                raise ValueError(f"{each.name!r} has an empty cell, and is of type {each.dtype}")
-            values = values.astype(each.dtype, copy=False).reshape(len(rows), *each.shape)
-            (block.values if each.kind == "posterior" else block.stats)[each.name] = values
-        return block
+    def columns(self, sheet: Sheet) -> Columns:
+        """Where the variables lie. The sheet is told which of its columns must be exact."""
+        if FIRST_COLUMN + sum(each.width for each in self.variables) != len(sheet.names):
+            raise ValueError("its description does not fit its columns")
+        columns, start = Columns(sheet.where, coords=self.coords), FIRST_COLUMN
+        for each in self.variables:
+            key, dtype = f"{each.kind}/{each.name}", np.dtype(each.dtype)
+            own, start = np.arange(start, start + each.width), start + each.width
+            if is_exact := each.dtype in ("int64", "uint64"):
+                sheet.exact.update(own.tolist())
+            columns.positions[key] = own.reshape(*each.shape, 2 if dtype.kind == "c" else 1)
+            columns.targets[key] = Target(each.name, each.kind != "posterior", dtype, is_exact)
+            columns.dims.setdefault(each.name, each.dims)
+            columns.attrs.setdefault(each.kind, {})[each.name] = each.attrs
+        return columns
 
 
 def _digest(names: Sequence[str], dtypes: Sequence[np.dtype]) -> int:
