@@ -198,8 +198,8 @@ class PlainState:
         return SavedTensor(blank, values, str(piece.device), spread)
 
     def _tensor(self, tensor: PyTree) -> PyTree:
-        made: PyTree = wrapper_for(tensor)(tensor.detach().clone())
-        vars(made).update(self._items(attributes_of(tensor), is_field=False))
+        made = wrapper_for(tensor)(tensor.detach().clone())
+        attributes_of(made).update(self._items(attributes_of(tensor), is_field=False))
         return made.requires_grad_(tensor.requires_grad)
 
 
