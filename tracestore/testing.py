@@ -76,9 +76,8 @@ def check_adapter(
     with tempfile.TemporaryDirectory(prefix="tracestore-") as temporary:
         whole, small, killed = (Path(temporary, name) for name in ("whole", "small", "killed"))
         sample(ZarrTrace(whole), draws)
-        _expect(
-            read_status(whole).state == "finished", "The run is not finished. Close each writer."
-        )
+        is_finished = read_status(whole).state == "finished"
+        _expect(is_finished, "The run is not finished. Close each writer.")
         _expect(bool(verify(whole)), "The run does not verify.")
         tree, expected = open_tree(whole), in_memory(draws)
         names = {*expected} if isinstance(expected, Mapping) else set()
@@ -103,11 +102,10 @@ def check_adapter(
             return
         for after in (0, draws // 2):
             _run_until_killed(sample, trace, draws, after)
+        hint = "Is all in the state, and are the steps counted right?"
         for occasion in ("after a kill and a resume", "after resuming a finished run"):
             sample(trace, draws)
-            _compare(
-                tree, killed, occasion, "Is all in the state, and are the steps counted right?"
-            )
+            _compare(tree, killed, occasion, hint)
         _expect(not (killed / SET_ASIDE).exists(), "A resume began again, for want of a state.")
 
 

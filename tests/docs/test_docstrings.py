@@ -25,7 +25,6 @@ RAISE_NOTHING = {
     *("adapter.saves_warmup", "adapter.unkept", "samplers.emcee.Backend.has_blobs"),
     *("adapter.Start", "adapter.Start.metric", "adapter.Commit.draw", "adapter.Run.scratch"),
     *("adapter.Graph", "adapter.Known", "adapter.Probe"),
-    "samplers.numpyro.MCMC.transfer_states_to_host",
 }
 # Their `**` arguments have names that the user or another library chooses.
 OPEN_ENDED = {

@@ -7,8 +7,9 @@ state that follows it. `tracestore.testing` checks the result.
 from tracestore._utils.digests import digest
 from tracestore._utils.progress import Advance
 from tracestore.adapter.commits import Commit, last_commit
+from tracestore.adapter.options import check_counts, is_storable, kept_as, saves_warmup
 from tracestore.adapter.probes import Graph, Known, Probe
-from tracestore.adapter.run import Run, check_counts, is_storable, kept_as, saves_warmup
+from tracestore.adapter.run import Run
 from tracestore.adapter.starts import Start, start_of
 from tracestore.store.read.omitted import unkept, widened
 from tracestore.store.read.origins import run_of

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
@@ -14,7 +14,7 @@ from tracestore._utils.tensors import is_key, to_numpy, without_keys
 from tracestore.adapter.commits import Commit
 from tracestore.adapter.probes import MOST_RECALLED, Evaluate, Graph, Probe
 from tracestore.adapter.sketches import Sketch, Sketches, nudged, sketches_of
-from tracestore.adapter.streams import Streams
+from tracestore.adapter.streams import global_rewinds, private_rewinds
 from tracestore.errors import InvalidInputError, _warn
 from tracestore.store.format.catalog import Manifest
 from tracestore.store.format.values import pack, unpack
@@ -113,7 +113,7 @@ def record_of(probes: Sequence[Probe], graph: Graph | None, chain: int | None) -
 
 def _results(probe: Probe, random: list[str]) -> Json:
     size = sum(without_keys(leaf).nbytes for _, leaf in _leaves(probe.points))
-    stored = _on_host(probe.points) if size <= _MOST_POINT_BYTES else None
+    stored = _mapped(_on_host, probe.points) if size <= _MOST_POINT_BYTES else None
     terms: list[Json | None] = []
     for point in stored or probe.points:  # in the form that a resume will have them in
         try:
@@ -215,7 +215,8 @@ def _scatter(evaluate: Evaluate, point: PyTree, found: Sketches) -> dict[str, fl
     scatter, rng = dict.fromkeys(found, 0.0), np.random.default_rng(0)
     for _ in range(_NUDGES):
         with suppress(Exception):  # the point lies on the edge of the model's domain
-            for name, sketch in sketches_of(evaluate(nudged(point, rng))).items():
+            nearby = _mapped(lambda leaf: nudged(leaf, rng), point)
+            for name, sketch in sketches_of(evaluate(nearby)).items():
                 distance = sketch.distance(found[name])
                 # One that has become random or infinite must not pass as merely imprecise.
                 if distance < 1e-3 * found[name].norm or found[name].precision > 1e-10:
@@ -234,12 +235,15 @@ def _described(name: str, was: Sketch, now: Sketch) -> str:
 @contextmanager
 def _undisturbed(probes: Sequence[Probe], random: Iterable[str]) -> Iterator[None]:
     """`random` is filled meanwhile. What a model says of odd points is not for the user."""
-    streams = Streams(includes_private=any(probe.may_be_random for probe in probes))
+    rewinds = global_rewinds()
+    private = private_rewinds() if any(probe.may_be_random for probe in probes) else []
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        streams.rewind(was_random=any(random))
+        # A private generator may be another thread's, so it is touched only for a reason.
+        for rewind in rewinds + (private if any(random) else []):
+            rewind()
 
 
 def _versions(libraries: Sequence[str]) -> Named:
@@ -258,12 +262,16 @@ def _leaves(point: PyTree, path: str = "") -> Iterator[tuple[str, PyTree]]:
         yield path, point if hasattr(point, "nbytes") else np.asarray(point)
 
 
-def _on_host(point: PyTree) -> PyTree:
+def _mapped(function: Callable[[PyTree], PyTree], point: PyTree) -> PyTree:
     if isinstance(point, dict):
-        return {name: _on_host(part) for name, part in point.items()}
+        return {name: _mapped(function, part) for name, part in point.items()}
     if isinstance(point, list | tuple):
-        return [_on_host(part) for part in point]
-    return point if is_key(point) else to_numpy(point)
+        return [_mapped(function, part) for part in point]
+    return function(point)
+
+
+def _on_host(leaf: PyTree) -> PyTree:
+    return leaf if is_key(leaf) else to_numpy(leaf)
 
 
 def _some(parts: Iterable[str], separator: str) -> str:

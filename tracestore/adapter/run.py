@@ -1,26 +1,25 @@
 """One call of a sampler: its description, its writers and its result."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from multiprocessing import current_process
-from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
 import xarray as xr
 
-from tracestore._utils.aliases import Named, PyTree
+from tracestore._utils.aliases import Named
 from tracestore._utils.progress import Advance, progress_bar
 from tracestore.adapter.commits import commits
+from tracestore.adapter.options import check_counts, saves_warmup
 from tracestore.adapter.probes import Graph, Probe
 from tracestore.adapter.recognition import compare, record_of
 from tracestore.adapter.starts import START_GROUP, STARTED_FROM, Start, as_dataset
 from tracestore.api import open as open_tree
 from tracestore.errors import InvalidInputError
 from tracestore.store.backends.scratch import scratch_beside
-from tracestore.store.format.checkpoints import Checkpoint
 from tracestore.store.format.schema import SHOWN_AS
 from tracestore.store.read.reader import open_run
 from tracestore.store.read.status import read_status
@@ -142,9 +141,9 @@ class Run:
             provenance["inference_library_version"] = version(library)
         _check_not_reimported()
         digests = graph.digests if graph else {}
-        mode: Named = {name: existing == name for name in ("resume", "overwrite") if existing}
         self._trace, self._chain = trace, chain
-        self._chains, self._steps = chains if chain is None else 1, warmup + (draws or 0)
+        self._chains = chains if chain is None else 1
+        self._steps = warmup + (draws or 0)
         self._places: dict[str, list[tuple[str, str]]] = {}
         for group, names in (groups or {}).items():
             for name, given in names.items():
@@ -167,21 +166,22 @@ class Run:
             variable_attrs={"posterior": marks},
             exact=resumes_from in ("state", "last draw"),
             concurrent=concurrent,
-            **mode,
+            resume=existing == "resume" if existing else trace.settings.resume,
+            overwrite=existing == "overwrite" if existing else trace.settings.overwrite,
         )
         if isinstance(start, Start) and not self._recording.manifest:
             self.add_group(START_GROUP, as_dataset(start))
-        self.is_random = False
-        if not (probes or graph):
-            return
+        self.is_random = self._recognise(probes, graph) if probes or graph else False
+
+    def _recognise(self, probes: Sequence[Probe], graph: Graph | None) -> bool:
+        """Hold the model to the run's, or record it in a new run. Returns whether it is random."""
         if manifest := self._recording.manifest:
-            found = compare(manifest, probes, graph, commits(trace, chain), chain)
-            found.enforce(trace.path)
-            self.is_random = bool(found.random)
-        else:
-            record = record_of(probes, graph, chain)
-            self._recording.keep_probes(record)
-            self.is_random = bool(record["random"])
+            found = compare(manifest, probes, graph, commits(self._trace, self._chain), self._chain)
+            found.enforce(self._trace.path)
+            return bool(found.random)
+        record = record_of(probes, graph, self._chain)
+        self._recording.keep_probes(record)
+        return bool(record["random"])
 
     def add_group(self, name: str, data: Named | xr.Dataset) -> None:
         """Store a model's data, each group whole in one call. A resumed run keeps what it has.
@@ -350,87 +350,3 @@ def _check_not_reimported() -> None:
             'it. Put that call under `if __name__ == "__main__":`, as Python asks of any script '
             "that starts processes."
         )
-
-
-def check_counts(trace: object, **counts: tuple[object, int]) -> None:
-    """Refuse what is not a trace, and counts that are not whole numbers or None.
-
-    Args:
-        trace: What the user gave as the trace.
-        counts: By the name that the user knows, a count and its least value.
-
-    Raises:
-        InvalidInputError: With the name of the first that is wrong.
-
-    Example:
-        >>> from tracestore.adapter import ZarrTrace, check_counts
-        >>> check_counts(ZarrTrace("run"), draws=(100, 1), warmup=(0, 0))
-    """
-    if not isinstance(trace, ZarrTrace):
-        raise InvalidInputError(f"trace must be a ZarrTrace, not a {type(trace).__name__}.")
-    for name, (value, least) in counts.items():
-        if value is not None and not (isinstance(value, Integral) and int(value) >= least):
-            raise InvalidInputError(f"{name}={value!r} must be a whole number, {least} or more.")
-
-
-def saves_warmup(trace: ZarrTrace, otherwise: bool) -> bool:
-    """Whether warm-up draws are to be stored.
-
-    Args:
-        trace: The user's trace.
-        otherwise: What the sampler would do by itself.
-
-    Returns:
-        The trace's `save_warmup` if it has one, or else `otherwise`.
-
-    Example:
-        >>> from tracestore.adapter import ZarrTrace, saves_warmup
-        >>> saves_warmup(ZarrTrace("run", save_warmup=False), True)
-        False
-    """
-    chosen = trace.settings.save_warmup
-    return bool(otherwise) if chosen is None else chosen
-
-
-def kept_as(trace: ZarrTrace, names: Collection[str]) -> dict[str, str | None]:
-    """What the trace's `keep` makes of a draw's variables.
-
-    A variable of which nothing is kept need not be computed: give a writer None for it.
-
-    Args:
-        trace: The user's trace.
-        names: All the variables, with dots between the keys of nested ones.
-
-    Returns:
-        None, `"moments"` or the name of a type, for each that is not simply stored.
-
-    Raises:
-        InvalidInputError: A pattern matches none of them, or nothing would be left to store.
-
-    Example:
-        >>> from tracestore.adapter import ZarrTrace, kept_as
-        >>> kept_as(ZarrTrace("run", keep={"h*": None}), ["w", "h1"])
-        {'h1': None}
-    """
-    trace.settings.keep.check(names)
-    return trace.settings.keep.choices(names)
-
-
-def is_storable(state: PyTree) -> bool:
-    """Whether a checkpoint can hold a state as it is. Nothing is pickled.
-
-    Args:
-        state: Anything.
-
-    Returns:
-        True if `writer.state` would give it back with no template.
-
-    Example:
-        >>> from tracestore.adapter import is_storable
-        >>> is_storable({"x": [1.0, 2.0]}), is_storable(print)
-        (True, False)
-    """
-    with suppress(InvalidInputError):
-        Checkpoint(state)
-        return True
-    return False

@@ -80,14 +80,10 @@ def _is_widened(sketch: Sketch) -> bool:
         return float(np.float32(value)) == value
 
 
-def nudged(point: PyTree, rng: np.random.Generator) -> PyTree:
-    """The point with each real number moved by a few units of its last place."""
-    if isinstance(point, dict):
-        return {name: nudged(part, rng) for name, part in point.items()}
-    if isinstance(point, list | tuple):
-        return [nudged(part, rng) for part in point]
-    if to_numpy(point).dtype.kind not in "fc":
-        return point
-    array = to_numpy(point)
+def nudged(value: PyTree, rng: np.random.Generator) -> PyTree:
+    """The array with each real number moved by a few units of its last place."""
+    array = to_numpy(value)
+    if array.dtype.kind not in "fc":
+        return value
     units = rng.choice(np.array([-3, -2, 2, 3], np.int8), array.shape)
     return np.asarray(array + array * (units * np.finfo(array.dtype).eps), array.dtype)

@@ -11,28 +11,21 @@ import numpy as np
 type Rewinds = list[Callable[[], object]]
 
 
-class Streams:
-    """The state of every generator in this process, as a model may hold one anywhere."""
-
-    def __init__(self, includes_private: bool) -> None:
-        self._global: Rewinds = [
-            partial(random.setstate, random.getstate()),
-            partial(np.random.set_state, np.random.get_state(legacy=False)),
-        ]
-        if torch := sys.modules.get("torch"):
-            self._global.append(partial(torch.set_rng_state, torch.get_rng_state()))
-            if torch.cuda.is_initialized():
-                states = torch.cuda.get_rng_state_all()
-                self._global.append(partial(torch.cuda.set_rng_state_all, states))
-        self._private = _private_rewinds() if includes_private else []
-
-    def rewind(self, was_random: bool) -> None:
-        """Private generators may be another thread's, so they are touched only for a reason."""
-        for rewind in self._global + (self._private if was_random else []):
-            rewind()
+def global_rewinds() -> Rewinds:
+    """Calls that put the libraries' own generators back to where they are now."""
+    rewinds: Rewinds = [
+        partial(random.setstate, random.getstate()),
+        partial(np.random.set_state, np.random.get_state(legacy=False)),
+    ]
+    if torch := sys.modules.get("torch"):
+        rewinds.append(partial(torch.set_rng_state, torch.get_rng_state()))
+        if torch.cuda.is_initialized():
+            rewinds.append(partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+    return rewinds
 
 
-def _private_rewinds() -> Rewinds:
+def private_rewinds() -> Rewinds:
+    """The same for every generator object in this process, as a model may hold one anywhere."""
     kinds = {random.Random, np.random.RandomState, *np.random.BitGenerator.__subclasses__()}
     rewinds: Rewinds = []
     for each in [each for each in gc.get_objects() if type(each) in kinds]:

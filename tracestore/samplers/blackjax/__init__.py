@@ -8,18 +8,22 @@ import xarray as xr
 
 from tracestore._utils.aliases import Named, PyTree
 from tracestore.adapter import ZarrTrace, check_counts
-from tracestore.errors import InvalidInputError
+from tracestore.errors import InvalidInputError, _needs_extra
 from tracestore.predictive.aliases import Function
 from tracestore.predictive.pytrees import leaf_names
-from tracestore.samplers.blackjax.mclmc import is_mclmc, mclmc_adapted
-from tracestore.samplers.blackjax.nested import sample_nested
-from tracestore.samplers.blackjax.sgmcmc import sample_sgmcmc
-from tracestore.samplers.blackjax.smc import sample_smc
-from tracestore.samplers.blackjax.states import density_from, kernel_of
-from tracestore.samplers.blackjax.windows import window_adapted
 from tracestore.samplers.jax.blocks import Carry, Key
 from tracestore.samplers.jax.driver import Job
 from tracestore.samplers.jax.starts import space_of
+
+with _needs_extra("blackjax"):
+    import blackjax
+
+    from tracestore.samplers.blackjax.mclmc import mclmc_adapted
+    from tracestore.samplers.blackjax.nested import sample_nested
+    from tracestore.samplers.blackjax.sgmcmc import sample_sgmcmc
+    from tracestore.samplers.blackjax.smc import sample_smc
+    from tracestore.samplers.blackjax.states import density_from, kernel_of
+    from tracestore.samplers.blackjax.windows import window_adapted
 
 __all__ = ["sample", "sample_adapted", "sample_nested", "sample_sgmcmc", "sample_smc"]
 
@@ -136,29 +140,19 @@ def sample_adapted(
     Args:
         algorithm: `blackjax.nuts`, `blackjax.hmc` or `blackjax.mclmc`.
         logdensity_fn: The log density of a position.
-        position: Where to start. With several chains, every array has a leading chain axis.
-        key: A JAX key or an integer. Several chains get `split(key, chains)`.
+        position, key, draws, trace: As in `sample`.
         is_mass_matrix_diagonal, initial_step_size, target_acceptance_rate: As in
             `blackjax.window_adaptation`. MCLMC has no acceptance rate.
         parameters: The algorithm's other arguments, such as `{"num_integration_steps": 20}`.
             MCLMC takes `desired_energy_var` and `integrator`.
-        draws: Draws to keep for each chain, after thinning.
-        trace: Where the draws go.
         warmup: Steps of adaptation.
-        save_warmup: Store those too.
-        thinning: Keep one step in so many.
-        chains: Chains to run under `vmap`. The default is the trace's.
-        chain: Run only this one of the chains, from a `position` without a chain axis.
-        chain_batch: Run so many chains at a time. It can change rounding.
-        progress_bar: Whether to show one.
+        save_warmup, thinning, chains, chain, chain_batch, progress_bar: As in `sample`.
 
     Returns:
         The lazy tree of `ts.open`.
 
     Raises:
-        InvalidInputError: The chains do not fit the device, or a resume has another model, key
-            or start than the run.
-        RunExistsError, ChainBusyError, WriteError: As for `ZarrTrace.writer`.
+        InvalidInputError, RunExistsError, ChainBusyError, WriteError: As for `sample`.
 
     Example:
         >>> import blackjax
@@ -189,7 +183,7 @@ def sample_adapted(
     dense = () if is_mass_matrix_diagonal else names
     space = space_of(trace, names, usual, logdensity_fn, chains=job.total, dense=dense)
     job = replace(job, space=space)
-    if is_mclmc(algorithm):
+    if algorithm is blackjax.mclmc:
         if dense:
             raise InvalidInputError(
                 "MCLMC's metric is diagonal. Leave out is_mass_matrix_diagonal."

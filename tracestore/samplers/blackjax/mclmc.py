@@ -7,20 +7,18 @@ then the variances too, then the step size under the new metric, and last the de
 import math
 from typing import NamedTuple
 
+import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from tracestore._utils.aliases import Named, PyTree
-from tracestore.errors import InvalidInputError, _needs_extra
+from tracestore.errors import InvalidInputError
 from tracestore.predictive.aliases import Function
 from tracestore.samplers.jax.blocks import Carry, Key
 from tracestore.samplers.jax.starts import Space
 from tracestore.samplers.jax.tuning import Sums
-
-with _needs_extra("blackjax"):
-    import blackjax
 
 _DESIRED_ENERGY_VAR = 5e-4
 _FEWEST_STEPS = 20
@@ -40,10 +38,6 @@ class _Tuning(NamedTuple):
     weight: jax.Array
     log_errors: jax.Array  # the weighted sum of squared energy errors at a step size of 1
     largest_step: jax.Array
-
-
-def is_mclmc(algorithm: object) -> bool:
-    return algorithm is blackjax.mclmc
 
 
 def mclmc_adapted(

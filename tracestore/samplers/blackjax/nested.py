@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
+from blackjax.ns.integrator import init_integrator, update_integrator
 
 from tracestore._utils.aliases import Json, PyTree
 from tracestore._utils.trees import Exact
 from tracestore.adapter import Writer, ZarrTrace, check_counts
-from tracestore.errors import InvalidInputError, _needs_extra
+from tracestore.errors import InvalidInputError
 from tracestore.predictive.pytrees import as_plain
-from tracestore.samplers.blackjax.populations import Population, checked_points
+from tracestore.samplers.blackjax.populations import begin_run, checked_points
 from tracestore.samplers.jax.blocks import MOST_STEPS, Carry, Draw, Kernel, Key, Phase
+from tracestore.samplers.jax.driver import as_key
 from tracestore.samplers.jax.probes import Density
 from tracestore.stats.kernels.evidence import (
     BIRTH,
@@ -26,9 +28,6 @@ from tracestore.stats.kernels.evidence import (
     as_attrs,
     live_counts,
 )
-
-with _needs_extra("blackjax"):
-    from blackjax.ns.integrator import init_integrator, update_integrator
 
 
 class _Course(NamedTuple):
@@ -82,8 +81,8 @@ def sample_nested(
         raise InvalidInputError(f"tolerance={tolerance!r} must be a share above 0, such as 0.001.")
     state = algorithm.init(checked_points(live_points, "live_points"))
     _check_start(state)
-    population = Population(trace, key, live_points)
-    blank = jax.eval_shape(algorithm.step, population.key, state)[1].particles
+    key = as_key(key)
+    blank = jax.eval_shape(algorithm.step, key, state)[1].particles
     alive, deleted = len(state.particles.loglikelihood), len(blank.loglikelihood)
     if deleted >= alive:
         raise InvalidInputError(f"num_delete={deleted} leaves none of the {alive} live points.")
@@ -111,10 +110,10 @@ def sample_nested(
         return values, stats | {"ran": has_run, "next": state.particles.loglikelihood.min()}
 
     limit = np.asarray(math.log(tolerance), state.particles.loglikelihood.dtype)
-    course = _Course(population.key, limit, np.int32(0), init_integrator(state.particles))
+    course = _Course(key, limit, np.int32(0), init_integrator(state.particles))
     density = Density(lambda points: _held(algorithm.init(points))[1], _held)
     kernel = Kernel(nested_step, nested_draws)
-    program, run = population.begin(kernel, (course, state), density=density)
+    program, run = begin_run(trace, key, live_points, kernel, (course, state), density=density)
     with run.progress(progress_bar) as advance, run.writer(0) as writer:
         dead = _DeadPoints(writer, alive)
         if writer.state:
@@ -125,7 +124,7 @@ def sample_nested(
                     return run.tree()
                 writer.annotate(as_attrs(math.nan, math.nan))
                 writer.commit(writer.state)
-        _, state = program.run(dead, (course, state), 0, [Phase(MOST_STEPS, False)], advance)
+        _, state = program.run(dead.extend, (course, state), 0, [Phase(MOST_STEPS, False)], advance)
         dead.add_live(state.particles)
     return run.tree()
 

@@ -1,7 +1,6 @@
 """What nested sampling and SMC share: one population of points, moved by one compiled step."""
 
 import math
-import numbers
 
 import jax
 import jax.numpy as jnp
@@ -26,42 +25,36 @@ def checked_points(points: PyTree, name: str) -> PyTree:
     return points
 
 
-class Population:
-    def __init__(self, trace: ZarrTrace, key: Key, points: PyTree) -> None:
-        if (trace.settings.chains or 1) > 1:
-            raise InvalidInputError(
-                f"The trace has chains={trace.settings.chains}, and this sampler makes one. Give "
-                "each run a path of its own, and merge them with ts.concat."
-            )
-        self.key = jax.random.key(int(key)) if isinstance(key, numbers.Integral) else key
-        self._trace, self._start = trace, digest(jax.tree.leaves(points))
-
-    def begin(
-        self,
-        kernel: Kernel,
-        carry: Carry,
-        operands: PyTree = (),
-        *,
-        density: Density | None = None,
-        save_warmup: bool = False,
-    ) -> tuple[Program, Run]:
-        """The evidence is NaN until the sampler has finished."""
-        carry = jax.tree.map(jnp.asarray, carry)
-        remedy = "build the algorithm once"
-        program = Program(
-            kernel, carry, operands, Chains(), thinning=1, trace=self._trace, remedy=remedy
+def begin_run(
+    trace: ZarrTrace,
+    key: Key,
+    points: PyTree,
+    kernel: Kernel,
+    carry: Carry,
+    *,
+    operands: PyTree = (),
+    density: Density | None = None,
+    save_warmup: bool = False,
+) -> tuple[Program, Run]:
+    """`points` are the first. The run's evidence is NaN until the sampler has finished."""
+    if (trace.settings.chains or 1) > 1:
+        raise InvalidInputError(
+            f"The trace has chains={trace.settings.chains}, and this sampler makes one. Give "
+            "each run a path of its own, and merge them with ts.concat."
         )
-        seed = seed_of(self.key)
-        identity = {"the key": seed, "the first points": self._start, "save_warmup": save_warmup}
-        probes = [density_probe(program, density, carry[1])] if density else []
-        return program, Run(
-            self._trace,
-            "blackjax",
-            chains=1,
-            draws=None,
-            save_warmup=save_warmup,
-            identity=identity,
-            probes=[*probes, steps_probe(program, carry, starts=1)],
-            graph=graph_of(program, ["blackjax"]),
-            attrs={"random_seed": seed, **as_attrs(math.nan, math.nan)},
-        )
+    carry = jax.tree.map(jnp.asarray, carry)
+    remedy = "build the algorithm once"
+    program = Program(kernel, carry, operands, Chains(), thinning=1, trace=trace, remedy=remedy)
+    seed, start = seed_of(key), digest(jax.tree.leaves(points))
+    probes = [density_probe(program, density, carry[1])] if density else []
+    return program, Run(
+        trace,
+        "blackjax",
+        chains=1,
+        draws=None,
+        save_warmup=save_warmup,
+        identity={"the key": seed, "the first points": start, "save_warmup": save_warmup},
+        probes=[*probes, steps_probe(program, carry, starts=1)],
+        graph=graph_of(program, "blackjax"),
+        attrs={"random_seed": seed, **as_attrs(math.nan, math.nan)},
+    )

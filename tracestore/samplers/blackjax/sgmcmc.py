@@ -54,8 +54,7 @@ def sample_sgmcmc(
     Args:
         algorithm: `blackjax.sgld(gradient_estimator)`, `sghmc`, `sgnht`, `csgld` or one like them.
             The draws of `csgld` are weighted.
-        position: Where to start. With several chains, every array has a leading chain axis.
-        key: A JAX key or an integer.
+        position, key, draws, trace: As in `sample`.
         data: A tree of arrays with one row an observation, from which each chain draws `batch_size`
             rows with replacement. Or a function that gives a step's minibatch, for all chains. It
             is called on the host with an `int`, which alone must decide the result.
@@ -68,24 +67,14 @@ def sample_sgmcmc(
             along a cosine in each cycle. `warmup` must be whole cycles.
         parameters: The step's other arguments by name, as numbers or JAX functions of the step.
             `csgld` has `step_size_stoch`, which is 0.001 by default.
-        draws: Draws to keep for each chain, after thinning.
-        trace: Where the draws go.
-        warmup: Steps before the first that counts.
-        save_warmup: Store those too.
-        thinning: Keep one step in so many.
-        chains: Chains to run under `vmap`. The default is the trace's.
-        chain: Run only this one of the chains, from a `position` without a chain axis.
-        chain_batch: Run so many chains at a time. It can change rounding.
-        progress_bar: Whether to show one.
+        warmup, save_warmup, thinning, chains, chain, chain_batch, progress_bar: As in `sample`.
         unknown: Refused, with a pointer to `parameters`.
 
     Returns:
         The lazy tree of `ts.open`. Its stats have `step_size`, and whatever else has a schedule.
 
     Raises:
-        InvalidInputError: The chains do not fit the device, or a resume has another model, key
-            or start than the run.
-        RunExistsError, ChainBusyError, WriteError: As for `ZarrTrace.writer`.
+        InvalidInputError, RunExistsError, ChainBusyError, WriteError: As for `sample`.
 
     Example:
         >>> import blackjax

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,9 @@ from tracestore._utils.trees import Exact
 from tracestore.adapter import Writer, ZarrTrace, check_counts, saves_warmup
 from tracestore.errors import InvalidInputError, _warn
 from tracestore.predictive.pytrees import as_plain
-from tracestore.samplers.blackjax.populations import Population, checked_points
+from tracestore.samplers.blackjax.populations import begin_run, checked_points
 from tracestore.samplers.jax.blocks import Carry, Draw, Kernel, Key, Phase
+from tracestore.samplers.jax.driver import as_key
 from tracestore.stats.kernels.evidence import as_attrs
 
 _FEW_FAMILIES = 5
@@ -92,22 +93,26 @@ def sample_smc(
         stats |= {"ancestors": info.ancestors, "increment": info.log_likelihood_increment}
         return as_plain(inner.particles, "x"), stats
 
-    population, save_warmup = Population(trace, key, particles), saves_warmup(trace, save_warmup)
-    carry, last = (population.key, state), None if schedule is None else len(schedule)
-    program, run = population.begin(
-        Kernel(smc_step, smc_draws), carry, schedule, save_warmup=save_warmup
+    key, save_warmup = as_key(key), saves_warmup(trace, save_warmup)
+    kernel, carry = Kernel(smc_step, smc_draws), (key, state)
+    program, run = begin_run(
+        trace, key, particles, kernel, carry, operands=schedule, save_warmup=save_warmup
     )
+    last = None if schedule is None else len(schedule)
     with run.progress(progress_bar, last) as advance, run.writer(0) as writer:
         stages = _Stages(writer, len(_inner(state).weights), last, save_warmup)
         carry = program.restored(writer.state) if writer.state else carry
-        advance(len(stages.temperatures), skipped=True)
+        advance(len(stages.account.temperatures), skipped=True)
         while not stages.is_over:
-            done = len(stages.temperatures)
-            carry = program.run(
-                stages, carry, done, [Phase(done + 1, False)], lambda *_, **__: None
-            )
-            advance(1, f"Temperature {stages.temperatures[-1]:.3g}")
-    stages.warn_if_inbred()
+            done = len(stages.account.temperatures)
+            phases = [Phase(done + 1, False)]
+            carry = program.run(stages.extend, carry, done, phases, lambda *_, **__: None)
+            advance(1, f"Temperature {stages.account.temperatures[-1]:.3g}")
+    if stages.account.left < _FEW_FAMILIES:
+        _warn(
+            f"The particles descend from about {stages.account.left:.0f} of the first ones, so "
+            "log_evidence_error may be too small. Take more, or compare several runs."
+        )
     return run.tree()
 
 
@@ -125,60 +130,55 @@ def _checked_schedule(temperatures: Sequence[float]) -> jax.Array:
     return jnp.asarray(np.r_[values[:-1], 1])
 
 
+class _Account(NamedTuple):
+    temperatures: list[float]
+    sums: np.ndarray  # of the stages' log evidence, and of its two variances
+    families: np.ndarray  # each particle's first ancestor
+    left: float  # the effective number of families
+
+
 class _Stages:
     """Takes one stage at a time, commits it, and keeps the account of the evidence."""
 
     def __init__(self, writer: Writer, count: int, last: int | None, keeps_all: bool) -> None:
         self._writer, self._last, self._keeps_all = writer, last, keeps_all
-        first = {
-            "temperatures": [],
-            "sums": np.zeros(3),
-            "families": np.arange(count),
-            "left": count,
-        }
-        self._account: Json = (writer.state or {}).get("stages", first)
-
-    @property
-    def temperatures(self) -> list[float]:
-        return self._account["temperatures"]
+        saved = (writer.state or {}).get("stages")
+        first = _Account(temperatures=[], sums=np.zeros(3), families=np.arange(count), left=count)
+        self.account = _Account(**saved) if saved else first
 
     @property
     def is_over(self) -> bool:
         if self._last is not None:
-            return len(self.temperatures) == self._last
-        return bool(self.temperatures) and self.temperatures[-1] >= 1
+            return len(self.account.temperatures) == self._last
+        return max(self.account.temperatures, default=0) >= 1
 
     def extend(self, values: Exact, stats: Exact, warmup: bool, *, state: Json) -> None:
         points, seen = jax.tree.map(lambda x: x[0], (values.tree, stats.tree))
-        stage, temperature = len(self.temperatures), float(seen["temperature"])
+        before = self.account
+        stage, temperature = len(before.temperatures), float(seen["temperature"])
         weights = seen["weights"].astype(float)
         if not (np.isfinite(weights).all() and np.isfinite(seen["increment"])):
             raise InvalidInputError(
                 f"Stage {stage} has weights that are NaN. The log-likelihood must be finite at "
                 "every particle: move a hard limit into the prior."
             )
-        if self._last is None and not temperature > max(self.temperatures, default=0):
+        if self._last is None and not temperature > max(before.temperatures, default=0):
             raise InvalidInputError(
                 f"The temperature stopped rising at {temperature:.3g}. Lower target_ess, or look "
                 "for particles of zero likelihood."
             )
-        families, spread, left = _lineage(self._account["families"], seen["ancestors"], weights)
-        sums = self._account["sums"] + [float(seen["increment"]), *spread]
+        families, spread, left = _lineage(before.families, seen["ancestors"], weights)
+        sums = before.sums + np.array([float(seen["increment"]), *spread])
         log_evidence, *variances = sums
-        temperatures = [*self.temperatures, temperature]
-        self._account = {
-            "temperatures": temperatures,
-            "sums": sums,
-            "families": families,
-            "left": left,
-        }
+        temperatures = [*before.temperatures, temperature]
+        self.account = _Account(temperatures, sums, families, left)
         with np.errstate(divide="ignore"):  # with the evidence, so that runs can be pooled
             own = {"log_weight": np.log(weights / weights.sum()) + log_evidence}
         own["stage"] = np.full(len(weights), stage)
         own["temperature"] = np.full(len(weights), temperature)
         rows = slice(None) if self.is_over or self._keeps_all else slice(0)
         points, own = jax.tree.map(lambda x: x[rows], (points, own))
-        state = state | {"stages": self._account}
+        state = state | {"stages": self.account._asdict()}
         if self.is_over:  # the last state must not be committed without the evidence
             self._writer.extend(Exact(points), own)
             attrs = as_attrs(log_evidence, math.sqrt(max(0, *variances)))
@@ -186,13 +186,6 @@ class _Stages:
         else:
             self._writer.extend(Exact(points), own, warmup=True, state=state)
         self._writer.commit(state if self.is_over else None)
-
-    def warn_if_inbred(self) -> None:
-        if self._account["left"] < _FEW_FAMILIES:
-            _warn(
-                f"The particles descend from about {self._account['left']:.0f} of the first ones, "
-                "so log_evidence_error may be too small. Take more, or compare several runs."
-            )
 
 
 def _lineage(

@@ -4,18 +4,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from blackjax.adaptation.metric_recipes import lookup_recipe
+from blackjax.adaptation.staged_adaptation import _make_engine, build_schedule
 from jax.flatten_util import ravel_pytree
 
 from tracestore._utils.aliases import Named, PyTree
-from tracestore.errors import _needs_extra
 from tracestore.predictive.aliases import Function
 from tracestore.samplers.jax.blocks import Carry, Key
 from tracestore.samplers.jax.starts import Space
 from tracestore.samplers.jax.tuning import begun, tuned
-
-with _needs_extra("blackjax"):
-    from blackjax.adaptation.metric_recipes import lookup_recipe
-    from blackjax.adaptation.staged_adaptation import _make_engine, build_schedule
 
 
 def window_adapted(

@@ -45,9 +45,9 @@ class Kernel(NamedTuple):
 
 
 class Sink(Protocol):
-    """A writer, or what stands in front of one. By returning true it ends the run."""
+    """A writer's `extend`, or what stands in front of it. By returning true it ends the run."""
 
-    def extend(self, values: Exact, stats: Exact, warmup: bool, *, state: Json) -> object: ...
+    def __call__(self, values: Exact, stats: Exact, warmup: bool, *, state: Json) -> object: ...
 
 
 class Phase(NamedTuple):
@@ -65,6 +65,8 @@ class Chains:
 
 
 class Program:
+    """A kernel's compiled loop, for the chains of one writer."""
+
     def __init__(
         self,
         kernel: Kernel,
@@ -77,93 +79,56 @@ class Program:
         remedy: str,
     ) -> None:
         """Every step gets the same `operands`, or its own from a `Feed`."""
-        self._feed = operands if isinstance(operands, Feed) else None
-        operands = self._feed.first if self._feed else operands
+        self._feed = feed = operands if isinstance(operands, Feed) else None
+        operands = feed.first if feed else operands
         self._thinning, self.chains = thinning, chains
         memory, self._commit_every = trace.settings.memory, trace.settings.commit_every
         observe = _sparing(kernel.observe, trace) if trace.settings.keep else kernel.observe
-        self._step, self._observe = jax.jit(kernel.step), jax.jit(observe)
-        first = partial(jax.tree.map, lambda x: x[0])
-        example = jax.eval_shape(first, carry) if chains.mapper else carry
+        step, observe = jax.jit(kernel.step), jax.jit(observe)
+
+        def observed_step(carry: Carry, index: jax.Array, operands: PyTree) -> tuple[Carry, Draw]:
+            carry, info = step(carry, index, operands)
+            return carry, observe(carry, info, operands)
+
         index = jax.ShapeDtypeStruct((), jnp.int32)
-        self._after, _ = self._step.eval_shape(example, index, operands)
-        example = jax.eval_shape(first, self.typed(carry)) if chains.mapper else self.typed(carry)
-        traced = jax.jit(self._observed_step).trace(example, index, operands)
-        self._draw = traced.out_info[1]
-        if not jax.tree.leaves(self._draw[0]):
+        # Under a mapper, a step gets one chain.
+        shapes_of_one = jax.jit(partial(jax.tree.map, lambda x: x[0])).eval_shape
+        example = shapes_of_one(carry) if chains.mapper else carry
+        self._after, _ = step.eval_shape(example, index, operands)
+        if chains.mapper:
+            self._after = jax.tree.map(
+                lambda x: x.update(shape=(chains.count, *x.shape), sharding=None), self._after
+            )
+        carry = self.typed(carry)
+        example = shapes_of_one(carry) if chains.mapper else carry
+        traced = jax.jit(observed_step).trace(example, index, operands)
+        _, draw = traced.out_info
+        if not jax.tree.leaves(draw[0]):
             raise InvalidInputError("There is nothing to store: the position holds no array.")
-        found = fingerprint(traced.jaxpr)
-        self.fingerprint, self.numbers = found, digest(found.with_constants, operands)
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._draw))
+        self.fingerprint = fingerprint(traced.jaxpr)
+        self.numbers = digest(self.fingerprint.with_constants, operands)
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(draw))
         size *= (chains.count or 1) if chains.mapper else 1
         # Two blocks are in flight, in the quarter of `memory` that the writer leaves.
-        self._rows = _fitting(size, memory // (16 if self._feed else 8))
+        self._rows = _fitting(size, memory // (16 if feed else 8))
         self._most_steps = MOST_STEPS
-        if self._feed:
+        if feed:
             # Minibatches are held on the host too. XLA would compile a stack of one differently.
-            self._most_steps = max(2, _fitting(self._feed.step_bytes, memory // 32))
-            operands, _ = self._feed.stacked(range(0), self._most_steps)
+            self._most_steps = max(2, _fitting(feed.step_bytes, memory // 32))
+            operands = feed.stacked_first(self._most_steps)
+        block = _loop(Kernel(step, observe), draw, self._rows, thinning, is_fed=feed is not None)
         trees = traced.in_tree, jax.tree.structure(traced.out_info)
         devices = placement((carry, operands, traced.jaxpr.consts)), jax.config.jax_default_device
         options = self._rows, self._most_steps, thinning, chains, trees, jax.default_backend()
-        self._block = compiled_once(
-            found, (options, devices), lambda: self._compile(carry, operands), remedy
-        )
-        shardings = self._block.input_shardings[0]
-        self._shardings = shardings[0]
-        self._operands = None if self._feed else placed(operands, shardings[1])
+        build = partial(_compiled, block, chains, carry, operands)
+        self._block = compiled_once(self.fingerprint, (options, devices), build, remedy)
+        self._shardings, of_operands, _ = self._block.input_shardings[0]
+        self._operands = operands if feed else placed(operands, of_operands)
         self._pieces = [] if chains.mapper else pieces((carry, self._operands))
 
-    def _observed_step(
-        self, carry: Carry, index: jax.Array, operands: PyTree
-    ) -> tuple[Carry, PyTree]:
-        carry, info = self._step(carry, index, operands)
-        return carry, self._observe(carry, info, operands)
-
     def typed(self, carry: Carry) -> Carry:
-        if not self.chains.mapper:
-            return settled(carry, self._after)
-        count = self.chains.count
-        return settled(
-            carry,
-            jax.tree.map(lambda x: x.update(shape=(count, *x.shape), sharding=None), self._after),
-        )
-
-    def _compile(self, carry: Carry, operands: PyTree) -> Any:
-        # The cached program must not keep this object, or its operands, alive.
-        step, observe, draw = self._step, self._observe, self._draw
-        rows, thinning, mapper = self._rows, self._thinning, self.chains.mapper
-        is_fed = self._feed is not None
-
-        def block(carry: Carry, operands: PyTree, numbers: jax.Array) -> tuple[Carry, PyTree]:
-            start, count, first_kept = numbers
-
-            # A traced trip count gives one program for every length, so the same bits too.
-            def body(offset: jax.Array, looped: tuple[Carry, Draw]) -> tuple[Carry, Draw]:
-                own = jax.tree.map(lambda x: x[offset], operands) if is_fed else operands
-                carry, info = step(looped[0], start + offset, own)
-                row, rest = jnp.divmod(offset - first_kept, thinning)
-
-                def keep(buffers: Draw) -> Draw:
-                    seen = observe(carry, info, own)
-                    return jax.tree.map(lambda rows, x: rows.at[row].set(x), buffers, seen)
-
-                return carry, jax.lax.cond((row >= 0) & (rest == 0), keep, lambda b: b, looped[1])
-
-            empty = jax.tree.map(lambda x: empty_rows(rows, x), draw)
-            return jax.lax.fori_loop(jnp.int32(0), count, body, (carry, empty))
-
-        def mapped_block(carry: Carry, *shared: PyTree) -> tuple[Carry, PyTree]:
-            if mapper is None:
-                return block(carry, *shared)
-            return mapper(lambda own: block(own, *shared))(carry)
-
-        numbers = np.zeros(3, np.int32)
-        compiled = jax.jit(mapped_block).lower(self.typed(carry), operands, numbers).compile()
-        if not mapper and (sizes := compiled.memory_analysis()):
-            needed = sizes.temp_size_in_bytes + sizes.argument_size_in_bytes
-            refuse_oversized(needed + 2 * sizes.output_size_in_bytes, self.chains.count or 1)
-        return compiled
+        """A first carry in the types that a step gives back."""
+        return settled(carry, self._after)
 
     def restored(self, checkpoint: Json) -> Carry:
         last = checkpoint["steps"] - 1
@@ -191,16 +156,13 @@ class Program:
 
     def rehearse(self, carry: Carry, index: int) -> tuple[Carry, Draw]:
         """Take step `index` and store nothing. A fed kernel gets its first minibatch."""
-        operands = self._operands
-        if self._feed:
-            operands = self._feed.stacked_first(self._most_steps)
         numbers = np.array([index, 1, 0], np.int32)
-        carry, buffers = self._block(placed(carry, self._shardings), operands, numbers)
+        carry, buffers = self._block(placed(carry, self._shardings), self._operands, numbers)
         return carry, jax.tree.map(lambda x: self._on_host(x, 1), buffers)
 
     def run(
         self,
-        writer: Sink,
+        extend: Sink,
         carry: Carry,
         done: int,
         phases: Sequence[Phase],
@@ -216,36 +178,37 @@ class Program:
         pace = _Pace(min(_LONGEST_BLOCK, self._commit_every / 4))
         trim = Trimmer(sum(leaf.nbytes for leaf in jax.tree.leaves(carry)))
 
-        def store(plan: _Plan, carry: Carry, buffers: PyTree, marks: Json) -> object:
+        def store(block: _Block) -> object:
+            plan, buffers, state = block
             values, stats = jax.tree.map(lambda x: self._on_host(x, plan.rows), buffers)
-            state = {"steps": plan.start + plan.steps, "leaves": jax.tree.leaves(carry)}
-            is_over = writer.extend(Exact(values), Exact(stats), plan.warmup, state=state | marks)
+            is_over = extend(Exact(values), Exact(stats), plan.warmup, state=state)
             trim()
             pace.note(plan.steps)
             advance(plan.steps * width, "Warming up" if plan.warmup else "Sampling")
             return is_over
 
-        pending = None
+        pending = None  # each block is stored while the next is computed
         for plan in self._plans(done, phases, pace):
             try:
                 numbers = np.array([plan.start, plan.steps, plan.first_kept], np.int32)
+                steps = range(plan.start, plan.start + plan.steps)
                 operands, marks = self._operands, {"pieces": self._pieces, **(notes or {})}
                 if self._feed:  # while the last block is still running
-                    steps = range(plan.start, plan.start + plan.steps)
                     operands, marks["minibatch"] = self._feed.stacked(steps, self._most_steps)
                 if pending and self._rows == 1 and jax.default_backend() == "gpu":
                     # A large draw leaves the device before that makes the next.
-                    buffers = jax.block_until_ready(jax.tree.map(in_pinned_memory, pending[2]))
-                    pending = pending[0], pending[1], buffers, pending[3]
+                    buffers = jax.block_until_ready(jax.tree.map(in_pinned_memory, pending.buffers))
+                    pending = pending._replace(buffers=buffers)
                 # XLA may hand the carry back in another sharding than it takes.
                 carry, buffers = self._block(placed(carry, self._shardings), operands, numbers)
             finally:
-                is_over = bool(pending and store(*pending))
-            pending = plan, carry, buffers, marks
+                is_over = bool(pending and store(pending))
+            state = {"steps": steps.stop, "leaves": jax.tree.leaves(carry), **marks}
+            pending = _Block(plan, buffers, state)
             if is_over:
                 break
         assert pending is not None
-        store(*pending)
+        store(pending)
         return placed(carry, self._shardings)
 
     def _on_host(self, buffer: jax.Array, rows: int) -> np.ndarray:
@@ -275,6 +238,42 @@ class Program:
                 done += count
 
 
+def _loop(kernel: Kernel, draw: Draw, rows: int, thinning: int, is_fed: bool) -> Function:
+    """A function that takes some steps, and puts those that are kept into `rows` like `draw`."""
+
+    def block(carry: Carry, operands: PyTree, numbers: jax.Array) -> tuple[Carry, Draw]:
+        start, count, first_kept = numbers
+
+        # A traced trip count gives one program for every length, so the same bits too.
+        def body(offset: jax.Array, looped: tuple[Carry, Draw]) -> tuple[Carry, Draw]:
+            own = jax.tree.map(lambda x: x[offset], operands) if is_fed else operands
+            carry, info = kernel.step(looped[0], start + offset, own)
+            row, rest = jnp.divmod(offset - first_kept, thinning)
+
+            def keep(buffers: Draw) -> Draw:
+                seen = kernel.observe(carry, info, own)
+                return jax.tree.map(lambda rows, x: rows.at[row].set(x), buffers, seen)
+
+            return carry, jax.lax.cond((row >= 0) & (rest == 0), keep, lambda b: b, looped[1])
+
+        empty = jax.tree.map(lambda x: empty_rows(rows, x), draw)
+        return jax.lax.fori_loop(jnp.int32(0), count, body, (carry, empty))
+
+    return block
+
+
+def _compiled(block: Function, chains: Chains, carry: Carry, operands: PyTree) -> Any:
+    def mapped_block(carry: Carry, operands: PyTree, numbers: jax.Array) -> tuple[Carry, Draw]:
+        of_carry = partial(block, operands=operands, numbers=numbers)
+        return (chains.mapper(of_carry) if chains.mapper else of_carry)(carry)
+
+    compiled = jax.jit(mapped_block).lower(carry, operands, np.zeros(3, np.int32)).compile()
+    if not chains.mapper and (sizes := compiled.memory_analysis()):
+        needed = sizes.temp_size_in_bytes + sizes.argument_size_in_bytes
+        refuse_oversized(needed + 2 * sizes.output_size_in_bytes, chains.count or 1)
+    return compiled
+
+
 def _sparing(observe: Function, trace: ZarrTrace) -> Function:
     """With None for each variable of which nothing is kept, so that XLA does not compute it."""
 
@@ -300,6 +299,12 @@ class _Plan(NamedTuple):
     first_kept: int
     rows: int
     warmup: bool
+
+
+class _Block(NamedTuple):
+    plan: _Plan
+    buffers: Draw
+    state: Json
 
 
 class _Pace:

@@ -15,7 +15,6 @@ from tracestore._utils.digests import is_opaque
 from tracestore._utils.pieces import is_spread
 from tracestore._utils.tensors import without_keys
 from tracestore.adapter import Run, ZarrTrace, check_counts, digest, saves_warmup
-from tracestore.adapter.earlier import METRIC, metric_entry
 from tracestore.errors import InvalidInputError
 from tracestore.predictive.aliases import Function
 from tracestore.samplers._shared.identities import comparable
@@ -29,9 +28,13 @@ from tracestore.samplers.jax.probes import (
     replay_probe,
     steps_probe,
 )
-from tracestore.samplers.jax.starts import Space, numbered
+from tracestore.samplers.jax.starts import Space
 
 type Slot = Any  # one chain's number, or a range of chains that move together
+
+
+def as_key(key: Key) -> Key:
+    return jax.random.key(int(key)) if isinstance(key, numbers.Integral) else key
 
 
 def seed_of(key: Key) -> list[int] | str:
@@ -85,11 +88,18 @@ class Job:
         return self.chain is None and (self.chains is not None or self.total > 1)
 
     def one_chain(self, state: PyTree) -> PyTree:
+        state = self._checked(state)
+        return jax.tree.map(lambda x: x[0], state) if self.has_axis else state
+
+    def _checked(self, state: PyTree) -> PyTree:
         state = as_arrays(state, "start")
-        if not self.has_axis:
-            return state
-        _check_chain_axis(state, self.total)
-        return jax.tree.map(lambda x: x[0], state)
+        for path, leaf in jax.tree.leaves_with_path(state):
+            if self.has_axis and leaf.shape[:1] != (self.total,):
+                raise InvalidInputError(
+                    f"With {self.total} chains every array of the start needs a leading axis of "
+                    f"that length, but start{jax.tree_util.keystr(path)} has shape {leaf.shape}."
+                )
+        return state
 
     def run(
         self,
@@ -108,14 +118,13 @@ class Job:
         save_warmup = saves_warmup(self.trace, self.save_warmup)
         warming, sampling = self._phases(cycle, save_warmup)
         total, has_axis = self.total, self.has_axis
-        key = jax.random.key(int(key)) if isinstance(key, numbers.Integral) else key
+        key = as_key(key)
         keys = jax.random.split(key, total) if total > 1 else key[None]
-        state = as_arrays(state, "start")
+        state = self._checked(state)
         operands = operands if isinstance(operands, Feed) else as_arrays(operands, "args")
         size = min(self.chain_batch or total, total)
         slots: list[Slot] = batches(total, size) if has_axis else [self.chain or 0]
         if has_axis:
-            _check_chain_axis(state, total)
             kernel = kernel if self.mapper else kernel.vmapped()
             start = (self.mapper or jax.vmap)(start)
         moved = state
@@ -165,7 +174,7 @@ class Job:
                 **({"cycle": list(cycle)} if cycle else {}),
             },
             probes=probes,
-            graph=graph_of(program, [library]),
+            graph=graph_of(program, library),
             attrs={"random_seed": seed_of(key), "thinning": self.thinning, **(self.attrs or {})},
             dims=model.dims if model else None,
             start=self.space.start if self.space else "unsupported",
@@ -176,7 +185,9 @@ class Job:
         notes = {"start": digest(state)}
         if is_opaque(state):  # such as an NNX module, which only JAX can look into
             notes["start's leaves"] = digest(jax.tree.leaves(state))
-        metric = self._metric_notes(carry, state)
+        metric: Json = {}
+        if self.space and isinstance(carry[0], tuple):  # it begins with keys and a tuning
+            metric = self.space.metric_notes(carry, state, lambda x: x[0][1], has_axis)
         with run.progress(self.progress_bar, steps) as advance:
             for slot in slots:
                 if slot is not slots[0]:
@@ -189,18 +200,9 @@ class Job:
                             "it, choose another path, or pass overwrite=True."
                         )
                     carry = program.restored(saved) if writer.state else carry
-                    program.run(writer, carry, saved["steps"], phases, advance, notes | metric)
+                    done = saved["steps"]
+                    program.run(writer.extend, carry, done, phases, advance, notes | metric)
         return run.tree()
-
-    def _metric_notes(self, carry: Carry, position: PyTree) -> Json:
-        """Where a later run finds the metric, if the carry begins with keys and a tuning."""
-        if not (self.space and isinstance(carry[0], tuple)):
-            return {}
-        named = self.space.named(position)
-        shapes = {name: x.shape[self.has_axis :] for name, x in named.items()}
-        is_dense = carry[0][1].inverse_mass_matrix.ndim - self.has_axis == 2
-        place = numbered(carry)[0][1].inverse_mass_matrix
-        return {METRIC: [metric_entry(["leaves", place], shapes, is_dense)]}
 
     def _phases(self, cycle: Cycle | None, save_warmup: bool) -> tuple[list[Phase], list[Phase]]:
         """Those of the warm-up, and those that follow."""
@@ -244,12 +246,3 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
             ) from error
 
     return jax.tree.map_with_path(convert, tree)
-
-
-def _check_chain_axis(state: PyTree, chains: int) -> None:
-    for path, leaf in jax.tree.leaves_with_path(state):
-        if leaf.shape[:1] != (chains,):
-            raise InvalidInputError(
-                f"With {chains} chains every array of the start needs a leading axis of that "
-                f"length, but start{jax.tree_util.keystr(path)} has shape {leaf.shape}."
-            )

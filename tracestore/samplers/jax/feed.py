@@ -53,7 +53,7 @@ class Feed:
         return stacks, digest(jax.tree.leaves(batch))
 
     def stacked_first(self, depth: int) -> PyTree:
-        """As `stacked`, with the first minibatch throughout, and without asking for it again."""
+        """As `stacked`, with the first minibatch throughout. These are views, and take no room."""
         return jax.tree.map(lambda x: np.broadcast_to(x, (depth, *x.shape)), self.first)
 
     def _batch(self, step: int) -> PyTree:

@@ -11,11 +11,12 @@ from tracestore.errors import InvalidInputError
 
 def settled(before: PyTree, after: PyTree) -> PyTree:
     """The first state, in the types that a step returns, which must be its own."""
-    structures = [jax.tree.structure(state) for state in (before, after)]
-    if len(set(structures)) > 1:
+    was: object = jax.tree.structure(before)
+    now = jax.tree.structure(after)
+    if was != now:
         raise InvalidInputError(
-            f"A step must keep the structure of its state, but {structures[0]} became "
-            f"{structures[1]}. Keep no history in the state: the trace has it."
+            f"A step must keep the structure of its state, but {was} became {now}. Keep no "
+            "history in the state: the trace has it."
         )
 
     def settle(path: jax.tree_util.KeyPath, old: jax.Array, new: jax.Array) -> jax.Array:
@@ -37,14 +38,10 @@ def settled(before: PyTree, after: PyTree) -> PyTree:
 
 
 def refuse_oversized(needed: int, chains: int) -> None:
-    limit = device_bytes()
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or memory_limit()
     if needed > limit and chains > 1:
         raise InvalidInputError(
             f"Running {chains} chains at once needs {format_bytes(needed)}, and the device has "
             f"{format_bytes(limit)}. Run a few at a time with chain_batch="
             f"{max(1, int(0.7 * chains * limit / needed))}."
         )
-
-
-def device_bytes() -> int:
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or memory_limit()

@@ -34,19 +34,24 @@ class Density(NamedTuple):
     held: Callable[[PyTree], tuple[PyTree, Named]]  # a state's position, and what it has of them
 
 
-def graph_of(program: Program, libraries: Sequence[str]) -> Graph:
-    found = program.fingerprint
+def graph_of(program: Program, library: str) -> Graph:
     return Graph(
-        operations=found.structure,
+        operations=program.fingerprint.structure,
         numbers=program.numbers,
-        libraries=sorted({"jax", *libraries}),
-        is_whole=not found.is_opaque,
+        libraries=sorted({"jax", library}),
+        is_whole=not program.fingerprint.is_opaque,
         names=_NAMES,
     )
 
 
 def named_leaves(tree: PyTree) -> dict[str, PyTree]:
     return dict(zip(leaf_names(tree, "x"), jax.tree.leaves(tree), strict=True))
+
+
+def position_at(point: Named, like: PyTree) -> PyTree:
+    """The reverse of `named_leaves`."""
+    leaves = [jnp.asarray(point[name]) for name in leaf_names(like, "x")]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def steps_probe(program: Program, carry: Carry, starts: int = 3, length: int = 1) -> Probe:
@@ -87,9 +92,18 @@ def replay_probe(
     found = program.fingerprint
 
     def replay(leaves: Sequence[PyTree]) -> Named:
-        first = _FirstDraw(has_axis=program.chains.count is not None)
-        program.run(first, program.carry_of(leaves), 0, phases, lambda *_, **__: None)
-        return _first_terms(first.values)
+        first: Json = {}
+
+        def take(values: Exact, stats: Exact, warmup: bool, *, state: Json) -> bool:
+            blocks = named_leaves(values.tree)
+            if program.chains.count is None:
+                blocks = {name: x[None] for name, x in blocks.items()}
+            if not (warmup or first) and all(x.shape[1] for x in blocks.values()):
+                first.update({name: x[:, 0] for name, x in blocks.items()})
+            return bool(first)
+
+        program.run(take, program.carry_of(leaves), 0, phases, lambda *_, **__: None)
+        return _first_terms(first)
 
     def recall(commit: Commit) -> Iterator[Known]:
         is_in_doubt = found.is_opaque or commit.identity.get(_NAMES[0]) != found.structure
@@ -106,12 +120,11 @@ def _first_terms(values: Named) -> Named:
 
 def density_probe(program: Program, density: Density, state: PyTree) -> Probe:
     """Around the position of the first `state`, and where each checkpoint has it."""
-
-    position, _ = density.held(chain_of(program.chains, state))
-    start, structure = named_leaves(position), jax.tree.structure(position)
+    first, _ = density.held(chain_of(program.chains, state))
+    start = named_leaves(first)
 
     def evaluate(point: Named) -> Named:
-        return density.at(jax.tree.unflatten(structure, [jnp.asarray(point[n]) for n in start]))
+        return density.at(position_at(point, first))
 
     def recall(commit: Commit) -> Iterator[Known]:
         for saved in saved_chains(program, commit):
@@ -140,18 +153,3 @@ def saved_chains(program: Program, commit: Commit) -> Iterator[PyTree]:
         state = program.carry_of(commit.state()["leaves"])[1]
         for chain in range(min(program.chains.count or 1, MOST_RECALLED)):
             yield chain_of(program.chains, state, chain)
-
-
-class _FirstDraw:
-    """Stands in for a writer, and ends the run at its first kept draw."""
-
-    def __init__(self, has_axis: bool) -> None:
-        self._rows = (slice(None), 0) if has_axis else slice(1)
-        self._axis = int(has_axis)
-        self.values: Named = {}
-
-    def extend(self, values: Exact, stats: Exact, warmup: bool, *, state: Json) -> bool:
-        blocks = named_leaves(values.tree)
-        if not (warmup or self.values) and all(x.shape[self._axis] for x in blocks.values()):
-            self.values = {name: block[self._rows] for name, block in blocks.items()}
-        return bool(self.values)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tracestore._utils.aliases import PyTree
+from tracestore._utils.aliases import Json, PyTree
 from tracestore.adapter import Start, ZarrTrace, start_of
-from tracestore.adapter.earlier import Point
+from tracestore.adapter.earlier import METRIC, Point, metric_entry
 from tracestore.adapter.starts import filled
 from tracestore.predictive.aliases import Function
 
@@ -28,6 +28,21 @@ class Space(NamedTuple):
         if self.start is None:
             return usual
         return _like(usual, self.start.position(chains, self.named(usual)))
+
+    def metric_notes(
+        self, carry: PyTree, position: PyTree, tuning_of: Function, has_axis: bool
+    ) -> Json:
+        """Where in a checkpoint a later run finds `tuning_of(carry).inverse_mass_matrix`."""
+        shapes = {name: x.shape[has_axis:] for name, x in self.named(position).items()}
+        leaves, structure = jax.tree.flatten(carry)
+        places = tuning_of(jax.tree.unflatten(structure, range(len(leaves)))).inverse_mass_matrix
+        entries = []
+        for names, place in metric_blocks(places, self.names):
+            if shapes.keys() >= {*names}:
+                own = {name: shapes[name] for name in names}
+                is_dense = leaves[place].ndim - has_axis == 2
+                entries.append(metric_entry(["leaves", place], own, is_dense))
+        return {METRIC: entries}
 
 
 def space_of(
@@ -56,7 +71,6 @@ def _like(position: PyTree, point: Point) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(position), map(jnp.asarray, point.values()))
 
 
-def numbered(carry: PyTree) -> PyTree:
-    """The carry with, for each array, its place among a checkpoint's leaves."""
-    leaves, structure = jax.tree.flatten(carry)
-    return jax.tree.unflatten(structure, range(len(leaves)))
+def metric_blocks(metric: PyTree, names: Sequence[str]) -> list[tuple[Sequence[str], PyTree]]:
+    """Each with the names of its variables, in JAX's order."""
+    return sorted(metric.items()) if isinstance(metric, dict) else [(names, metric)]

@@ -34,11 +34,9 @@ from tracestore.samplers.jax.probes import chain_of, graph_of, steps_probe
 from tracestore.samplers.jax.starts import Space
 from tracestore.samplers.numpyro.kernel import Fields, kernel_for
 from tracestore.samplers.numpyro.model import Outline, outline
-from tracestore.samplers.numpyro.probes import Sites
-from tracestore.samplers.numpyro.resuming import settings_of, starting_values, undone_on_error
-from tracestore.samplers.numpyro.starting import Steering, metric_notes, space_for
-
-_REMEDY = "pass the data as the model's arguments, with jit_model_args=True"
+from tracestore.samplers.numpyro.probes import sites_probe
+from tracestore.samplers.numpyro.resuming import settings_of, undone_on_error
+from tracestore.samplers.numpyro.starting import Steering, space_for
 
 
 class MCMC(numpyro.infer.MCMC):
@@ -99,9 +97,9 @@ class MCMC(numpyro.infer.MCMC):
             postprocess_fn=postprocess_fn,
             chain_method=chain_method,
             progress_bar=progress_bar,
+            progress_rate=progress_rate,
             jit_model_args=jit_model_args,
         )
-        self.progress_rate = progress_rate
         check_counts(trace, chain_batch=(chain_batch, 1), num_chains=(self.num_chains, 1))
         if chain_batch and (self.chain_method != "vectorized" or sampler.is_ensemble_kernel):
             raise InvalidInputError(
@@ -114,7 +112,7 @@ class MCMC(numpyro.infer.MCMC):
         self._space: Space | None = None
         self._identity: Json | None = None
         self._first_carry: Carry = (), None
-        self._kernels: dict[int, MCMCKernel] = {}  # initialised, by the number of chains they move
+        self._kernels: dict[Chains, MCMCKernel] = {}  # those that have been initialised
         self._calls = self._draws_before = 0  # of the calls that continue one another
         self._latest: tuple[str, slice] | None = None
 
@@ -217,9 +215,8 @@ class MCMC(numpyro.infer.MCMC):
             self._identity, self._kernels, self._calls, self._draws_before = None, {}, 0, 0
             self._space = None
         # Entries that a stored run may lack. It then goes on as it began.
-        optional = starting_values(self.sampler) | settings_of(self.sampler)
-        optional["fields"] = "the kernel's own"
-        optional = self._identity or {**comparable(self.trace, optional)}
+        settings = settings_of(self.sampler) | {"fields": "the kernel's own"}
+        optional = self._identity or {**comparable(self.trace, settings)}
         self._fields = Fields(self.sampler, extra, prefers_inner="fields" not in optional)
         model = outline(getattr(self.sampler, "model", None), *arguments)
         slots = self._slots()
@@ -231,7 +228,8 @@ class MCMC(numpyro.infer.MCMC):
         started = self._started(slots, key, init_params, model)
         program, carry = next(started)
         if self._space:
-            notes |= metric_notes(self._space, carry, chain_of(program.chains, carry[1]))
+            position, has_axis = carry[1].z, program.chains.count is not None
+            notes |= self._space.metric_notes(carry, position, lambda x: x[1].adapt_state, has_axis)
         is_continuing = self._identity is not None
         if self._identity is None:
             self._identity = self._identity_of(key, init_params, phases) | optional
@@ -245,7 +243,7 @@ class MCMC(numpyro.infer.MCMC):
             save_warmup=phases[0].is_stored,
             identity=self._identity,
             probes=self._probes(program, model),
-            graph=graph_of(program, ["numpyro"]),
+            graph=graph_of(program, "numpyro"),
             dims=model.dims,
             attrs={"random_seed": seed_of(key), "tuning_steps": self.num_warmup},
             existing="resume" if is_continuing else None,
@@ -257,10 +255,11 @@ class MCMC(numpyro.infer.MCMC):
         with run.progress(self.progress_bar, total) as advance:
             for slot in slots:
                 if finals:
-                    program, carry = next(started, (program, carry))
+                    program, carry = next(started)
                 with run.writer(slot) as writer:
                     carry, done = self._resumed(writer, program, carry, notes, phases)
-                    finals.append(program.run(writer, carry, done, phases, advance, notes)[1])
+                    _, state = program.run(writer.extend, carry, done, phases, advance, notes)
+                finals.append(state)
         join = jnp.concatenate if isinstance(slots[0], range) else jnp.stack
         self._last_state = (
             finals[0] if len(finals) == 1 else jax.tree.map(lambda *x: join(x), *finals)
@@ -269,17 +268,16 @@ class MCMC(numpyro.infer.MCMC):
 
     def _probes(self, program: Program, model: Outline) -> list[Probe]:
         """From where the first of the calls began, as points may be too large to be stored."""
-        sites = Sites(
-            sampler=self._kernels[program.chains.count or 0],
-            arguments=(self._args, self._kwargs),
-            outline=model,
-            program=program,
-            state=self._first_carry[1],
+        own = sites_probe(
+            self._kernels[program.chains],
+            (self._args, self._kwargs),
+            model,
+            program,
+            self._first_carry[1],
             omitted=[name for name in model.sites if self.trace.settings.keep.of(name) is None],
             stores_sites=self.postprocess_fn is None,
         )
         steps = steps_probe(program, self._first_carry)
-        own = sites.probe()
         if own and self._calls:  # the first call has checked the draws, and this compiles nothing
             own = replace(own, recall=None)
         return [own, steps] if own else [steps]
@@ -301,24 +299,26 @@ class MCMC(numpyro.infer.MCMC):
         given = self._warmup_state
         if given is not None:
             given = given._replace(rng_key=key[0] if self.sampler.is_ensemble_kernel else key)
-        programs: dict[int, Program] = {}
+        method = self.chain_method
+        mapper = jax.pmap if method == "parallel" else method if callable(method) else None
+        programs: dict[Chains, Program] = {}
         for slot in slots:
             own = key, init_params, given
             part = slice(slot.start, slot.stop) if isinstance(slot, range) else slot
             if len(slots) > 1:
                 own = jax.tree.map(lambda x, part=part: x[part], own)
-            chains = Chains(len(slot), self._mapper()) if isinstance(slot, range) else Chains()
+            chains = Chains(len(slot), mapper) if isinstance(slot, range) else Chains()
             carry = (), self._first_state(chains, *own)
             steering = self._steering(chains, carry[1], model)
             if steering:
                 carry = steering.first_carry(carry[1], part, is_new=given is None)
-            if (width := chains.count or 0) not in programs:
-                programs[width] = self._program(chains, carry, steering)
-            yield programs[width], carry
+            if chains not in programs:
+                programs[chains] = self._program(chains, carry, steering)
+            yield programs[chains], carry
 
     def _steering(self, chains: Chains, state: PyTree, model: Outline) -> Steering | None:
         """For a run that starts from another. The first call reads that one."""
-        sampler, arguments = self._kernels[chains.count or 0], (self._args, self._kwargs)
+        sampler, arguments = self._kernels[chains], (self._args, self._kwargs)
         if self._space is None and isinstance(sampler, numpyro.infer.HMC):
             one = chain_of(chains, state)
             self._space = self._space_for(
@@ -328,17 +328,12 @@ class MCMC(numpyro.infer.MCMC):
             return None
         return Steering(sampler, self._space, arguments, self.num_warmup)
 
-    def _mapper(self) -> Function | None:
-        method = self.chain_method
-        return method if callable(method) else jax.pmap if method == "parallel" else None
-
     def _first_state(self, chains: Chains, key: Key, init_params: PyTree, given: PyTree) -> PyTree:
-        width = chains.count or 0
-        if given is not None and width in self._kernels:
+        if given is not None and chains in self._kernels:
             return given
         # A vectorised kernel wraps itself in another vmap each time that it is initialised.
-        sampler = copy.copy(self.sampler) if width and not chains.mapper else self.sampler
-        self._kernels[width] = sampler
+        sampler = copy.copy(self.sampler) if chains.count and not chains.mapper else self.sampler
+        self._kernels[chains] = sampler
 
         def init(own: tuple[Key, PyTree]) -> PyTree:
             return sampler.init(own[0], self.num_warmup, own[1], self._args, self._kwargs)
@@ -349,7 +344,7 @@ class MCMC(numpyro.infer.MCMC):
     def _program(self, chains: Chains, carry: Carry, steering: Steering | None) -> Program:
         arguments = self._args, self._kwargs
         kernel = kernel_for(
-            self._kernels[chains.count or 0],
+            self._kernels[chains],
             self._fields,
             self.postprocess_fn,
             arguments=None if self._jit_model_args else arguments,
@@ -363,7 +358,7 @@ class MCMC(numpyro.infer.MCMC):
             chains,
             thinning=self.thinning,
             trace=self.trace,
-            remedy=_REMEDY,
+            remedy="pass the data as the model's arguments, with jit_model_args=True",
         )
 
     def _identity_of(self, key: Key, init_params: PyTree, phases: list[Phase]) -> Json:
@@ -452,13 +447,14 @@ class MCMC(numpyro.infer.MCMC):
         return self._fields.extra_fields(self._group("sample_stats"), group_by_chain, lazy)
 
     def _group(self, kind: str) -> xr.Dataset:
-        tree = self.idata if self._latest else xr.DataTree()
-        if self._latest is None or self._latest[0] + "posterior" not in tree.children:
+        prefix, draws = self._latest or ("", None)
+        groups = self.idata.children if self._latest else {}
+        if prefix + "posterior" not in groups:
             raise InvalidInputError(
                 "There are no draws yet. Call run, or warmup(collect_warmup=True)."
             )
-        name, draws = self._latest[0] + kind, self._latest[1]
-        return tree[name].to_dataset().isel(draw=draws) if name in tree.children else xr.Dataset()
+        group = groups.get(prefix + kind)
+        return xr.Dataset() if group is None else group.to_dataset().isel(draw=draws)
 
     def print_summary(self, prob: float = 0.9, exclude_deterministic: bool = True) -> None:
         """Print `ts.summary` of the latest call's draws, without loading them.
@@ -492,18 +488,6 @@ class MCMC(numpyro.infer.MCMC):
         print(summary(data, names if summed else None, ci_prob=prob, ci_kind="hdi"))
         if "diverging" in (stats := self._group("sample_stats")):
             print(f"Number of divergences: {int(stats['diverging'].sum())}")
-
-    def transfer_states_to_host(self) -> None:
-        """Nothing to do: the draws left the device as they were made.
-
-        Example:
-            >>> import jax, numpyro, tracestore as ts
-            >>> from numpyro.infer import NUTS
-            >>> from tracestore.samplers.numpyro import MCMC
-            >>> kernel = NUTS(lambda: numpyro.sample("x", numpyro.distributions.Normal()))
-            >>> mcmc = MCMC(kernel, num_warmup=10, num_samples=20, trace=ts.ZarrTrace("run"))
-            >>> mcmc.transfer_states_to_host()
-        """
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_kernels": {}}

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -71,8 +71,8 @@ def posterior_predictive(
         >>> posterior_predictive("run", model, args=(None,), random_seed=0)["y"].values.shape
         (1, 3)
     """
-    options = args, kwargs, var_names, per_observation, random_seed, dims, coords, memory
-    return _Request(Posterior.of(idata), model, "predictive", *options).dataset()
+    request = _Request("predictive", model, args, kwargs or {}, var_names, per_observation)
+    return request.dataset(Posterior.of(idata), random_seed, dims or {}, coords or {}, memory)
 
 
 def log_likelihood(
@@ -91,19 +91,16 @@ def log_likelihood(
     """The pointwise log-density of each observed site.
 
     Args:
-        idata: A path, a tree or a Dataset.
-        model: The model's function.
         args, kwargs: The model's arguments, with the observed data.
         var_names: Observed sites. The default is all of them.
-        per_observation, dims, coords, memory: As in `posterior_predictive`.
+        idata, model, per_observation, dims, coords, memory: As in `posterior_predictive`.
         random_seed: Of no use here, as nothing is drawn.
 
     Returns:
         A lazy Dataset over chains and draws, with the model's dims. Nothing is stored.
 
     Raises:
-        InvalidInputError: A name is not the model's, or the posterior lacks a variable that is
-            needed or has it in another shape.
+        InvalidInputError: As for `posterior_predictive`.
 
     Example:
         >>> import numpyro
@@ -117,8 +114,8 @@ def log_likelihood(
         >>> print(f"{log_likelihood('run', model, args=(0.3,))['y'].max():.2f}")
         -0.92
     """
-    options = args, kwargs, var_names, per_observation, random_seed, dims, coords, memory
-    return _Request(Posterior.of(idata), model, "log_likelihood", *options).dataset()
+    request = _Request("log_likelihood", model, args, kwargs or {}, var_names, per_observation)
+    return request.dataset(Posterior.of(idata), random_seed, dims or {}, coords or {}, memory)
 
 
 def deterministics(
@@ -137,19 +134,16 @@ def deterministics(
     """The deterministic sites, computed again from the draws.
 
     Args:
-        idata: A path, a tree or a Dataset.
-        model: The model's function.
         args, kwargs: The model's arguments.
         var_names: Deterministic sites. The default is all of them.
-        per_observation, dims, coords, memory: As in `posterior_predictive`.
+        idata, model, per_observation, dims, coords, memory: As in `posterior_predictive`.
         random_seed: Of no use here, as nothing is drawn.
 
     Returns:
         A lazy Dataset over chains and draws, with the model's dims. Nothing is stored.
 
     Raises:
-        InvalidInputError: A name is not the model's, or the posterior lacks a variable that is
-            needed or has it in another shape.
+        InvalidInputError: As for `posterior_predictive`.
 
     Example:
         >>> import numpyro
@@ -163,8 +157,8 @@ def deterministics(
         >>> print(deterministics("run", model)["twice"].values)
         [[0.2 0.4 0.6]]
     """
-    options = args, kwargs, var_names, per_observation, random_seed, dims, coords, memory
-    return _Request(Posterior.of(idata), model, "deterministic", *options).dataset()
+    request = _Request("deterministic", model, args, kwargs or {}, var_names, per_observation)
+    return request.dataset(Posterior.of(idata), random_seed, dims or {}, coords or {}, memory)
 
 
 def prior_predictive(
@@ -183,11 +177,10 @@ def prior_predictive(
     """One chain of every site, from the prior.
 
     Args:
-        model: The model's function.
         draws: The chain's length.
         args, kwargs: The model's arguments. Observed values are not used.
         var_names: The sites to return instead.
-        per_observation, random_seed, dims, coords, memory: As in `posterior_predictive`.
+        model, per_observation, random_seed, dims, coords, memory: As in `posterior_predictive`.
 
     Returns:
         A lazy Dataset over chains and draws, with the model's dims. Nothing is stored.
@@ -204,8 +197,8 @@ def prior_predictive(
         >>> prior_predictive(model, 10, args=(None,), random_seed=0)["y"].values.shape
         (1, 10)
     """
-    options = args, kwargs, var_names, per_observation, random_seed, dims, coords, memory
-    return _Request(Posterior.empty(draws), model, "prior", *options).dataset()
+    request = _Request("prior", model, args, kwargs or {}, var_names, per_observation)
+    return request.dataset(Posterior.empty(draws), random_seed, dims or {}, coords or {}, memory)
 
 
 class _Unobserved(Messenger):
@@ -220,22 +213,19 @@ class _Unobserved(Messenger):
 
 @dataclass
 class _Request:
-    posterior: Posterior
+    kind: Literal["predictive", "log_likelihood", "deterministic", "prior"]
     model: Model
-    kind: str
     args: Sequence[object]
-    kwargs: Named | None
+    kwargs: Named
     var_names: Sequence[str] | None
     per_observation: Sequence[str]
-    random_seed: Seed
-    dims: Named | None
-    coords: Named | None
-    memory: int | str
 
-    def dataset(self) -> xr.Dataset:
-        model = outline(self.model, self.args, self.kwargs or {})
-        sites, latent, stored = model.sites, model.latent, self.posterior.shapes
-        self.posterior.require(latent)
+    def dataset(
+        self, posterior: Posterior, seed: Seed, dims: Named, coords: Named, memory: int | str
+    ) -> xr.Dataset:
+        model = outline(self.model, self.args, self.kwargs)
+        sites, latent, stored = model.sites, model.latent, posterior.shapes
+        posterior.require(latent)
         drawn = [name for name in latent if name not in stored]
         self._given = {name for name in latent if name in stored}
         for name in self._given:
@@ -260,22 +250,22 @@ class _Request:
         allowed = sites if self._is_random else usual
         if not self._names or not set(self._names) <= set(allowed):
             raise InvalidInputError(f"Choose var_names among {list(allowed)}, not {self._names}.")
-        dims = model.dims
+        own = model.dims
         if self.kind == "log_likelihood":  # a density has no event axes
-            dims = {name: axes[: len(axes) - sites[name].event_axes] for name, axes in dims.items()}
+            own = {name: axes[: len(axes) - sites[name].event_axes] for name, axes in own.items()}
         return mapped(
-            self.posterior,
+            posterior,
             self._evaluate,
-            self.random_seed,
-            observations=self._split(drawn),
+            seed,
+            observations=self._split(posterior, drawn),
             backend="jax",
-            memory=self.memory,
-            dims={**dims, **(self.dims or {})},
-            coords=self.coords or {},
+            memory=memory,
+            dims={**own, **dims},
+            coords=coords,
         )
 
     def _trace(self, key: Key, draw: PyTree, data: Named, fixed: Named) -> Any:
-        call = inspect.signature(self.model).bind(*self.args, **self.kwargs or {})
+        call = inspect.signature(self.model).bind(*self.args, **self.kwargs)
         call.arguments.update(data)
         model = _Unobserved(self.model) if self._is_random else self.model
         values = {name: draw[name] for name in self._given} | dict(fixed)
@@ -288,8 +278,8 @@ class _Request:
             return {name: sites[name]["fn"].log_prob(sites[name]["value"]) for name in self._names}
         return {name: sites[name]["value"] for name in self._names}
 
-    def _split(self, drawn: list[str]) -> dict[str, Any] | None:
-        given = inspect.signature(self.model).bind(*self.args, **self.kwargs or {}).arguments
+    def _split(self, posterior: Posterior, drawn: list[str]) -> dict[str, Any] | None:
+        given = inspect.signature(self.model).bind(*self.args, **self.kwargs).arguments
         if unknown := [name for name in self.per_observation if name not in given]:
             raise InvalidInputError(
                 f"per_observation has {unknown[0]!r}, which is not among {list(given)}."
@@ -300,7 +290,7 @@ class _Request:
         if shared := [name for name in drawn if name not in self._names]:
             decline(f"{shared[0]!r} would be drawn again for each part")
             return None
-        first, key = DrawBlock(self.posterior, slice(1), slice(1)), jax.random.key(0)
+        first, key = DrawBlock(posterior, slice(1), slice(1)), jax.random.key(0)
         draw = {name: first[name][0] for name in self._given}
         if not self._is_random:
             return data if splits(lambda part: self._evaluate(key, draw, part), data) else None

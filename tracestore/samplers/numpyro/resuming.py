@@ -11,19 +11,14 @@ from tracestore.adapter import digest
 from tracestore.samplers._shared.identities import strategy_digest
 
 
-def starting_values(sampler: MCMCKernel) -> Json:
-    """The kernel's arguments that only make its first state, and so are not in its program."""
-    kernels = list(_nested(sampler))
-    return {
-        name: digest([strategy_digest(getattr(kernel, f"_{name}", None)) for kernel in kernels])
-        for name in ("init_strategy", "step_size", "inverse_mass_matrix", "trajectory_length")
-    }
-
-
 def settings_of(sampler: MCMCKernel) -> Json:
-    """The kernel's plain arguments, which a step or two might not show."""
+    """The kernel's arguments that a probe might not show, as they act only at the start or late."""
     kernels = list(_nested(sampler))
-    settings: Json = {"the kernel": " around ".join(type(each).__name__ for each in kernels)}
+    settings: Json = {}
+    for name in ("init_strategy", "step_size", "inverse_mass_matrix", "trajectory_length"):
+        given = [getattr(each, f"_{name}", None) for each in kernels]
+        settings[name] = digest([strategy_digest(value) for value in given])
+    settings["the kernel"] = " around ".join(type(each).__name__ for each in kernels)
     for name in ("max_tree_depth", "target_accept_prob", "adapt_step_size", "adapt_mass_matrix"):
         given = [getattr(each, f"_{name}") for each in kernels if hasattr(each, f"_{name}")]
         settings[name] = given[0] if len(given) == 1 else given

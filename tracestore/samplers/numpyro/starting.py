@@ -14,11 +14,10 @@ from numpyro.infer.util import unconstrain_fn
 
 from tracestore._utils.aliases import Json, PyTree
 from tracestore.adapter import ZarrTrace
-from tracestore.adapter.earlier import METRIC, metric_entry
 from tracestore.adapter.starts import has_start
 from tracestore.predictive.pytrees import leaf_names
 from tracestore.samplers.jax.blocks import Carry
-from tracestore.samplers.jax.starts import Space, numbered, space_of
+from tracestore.samplers.jax.starts import Space, metric_blocks, space_of
 from tracestore.samplers.jax.tuning import Tuning, begun, tuned, window_ends
 from tracestore.samplers.numpyro.kernel import potential_of
 from tracestore.samplers.numpyro.model import Outline
@@ -39,28 +38,10 @@ def space_for(
             "unconstrain": jax.jit(lambda draw: unconstrain_fn(seeded, *arguments, draw)),
             "dims": model.dims,
         }
-    blocks = _blocks(state.adapt_state.inverse_mass_matrix, names)
+    blocks = metric_blocks(state.adapt_state.inverse_mass_matrix, names)
     dense = [name for members, block in blocks if block.ndim == 2 for name in members]
     potential = potential_of(sampler, arguments)
     return space_of(trace, names, state.z, potential, chains=chains, dense=dense, **options)
-
-
-def metric_notes(space: Space, carry: Carry, state: PyTree) -> Json:
-    """Where a later run finds the metric in this one's checkpoints. `state` is one chain's."""
-    shapes = {name: x.shape for name, x in space.named(state.z).items()}
-    blocks = _blocks(state.adapt_state.inverse_mass_matrix, space.names)
-    places = jax.tree.leaves(numbered(carry)[1].adapt_state.inverse_mass_matrix)
-    entries = [
-        metric_entry(["leaves", place], {name: shapes[name] for name in members}, block.ndim == 2)
-        for place, (members, block) in zip(places, blocks, strict=True)
-        if shapes.keys() >= {*members}
-    ]
-    return {METRIC: entries}
-
-
-def _blocks(metric: PyTree, names: Any) -> list[tuple[Any, jax.Array]]:
-    """Each with the names of its variables, in JAX's order."""
-    return sorted(metric.items()) if isinstance(metric, dict) else [(names, metric)]
 
 
 @dataclass(frozen=True)
@@ -84,7 +65,7 @@ class Steering:
         assert start is not None
         blocks = [
             jnp.asarray(start.metric(members, block.ndim == 2), block.dtype)
-            for members, block in _blocks(usual.inverse_mass_matrix, self.space.names)
+            for members, block in metric_blocks(usual.inverse_mass_matrix, self.space.names)
         ]
         metric = jax.tree.unflatten(jax.tree.structure(usual.inverse_mass_matrix), blocks)
         own = begun(start.step_size or usual.step_size, metric), _roots(metric)
