@@ -64,7 +64,7 @@ def _texts(columns: dict[str, np.ndarray]) -> dict[str, list[str]]:
                 shown = values[rows] if each < 0 else np.round(values[rows], each)
                 for row, value in zip(rows.tolist(), shown.tolist(), strict=True):
                     texts[row] = format(value, ".2e" if each < 0 else "g")
-            for row in np.flatnonzero(errors == 0):  # ArviZ would show a constant 0.5 as 0
+            for row in np.flatnonzero(errors == 0).tolist():  # ArviZ shows a constant 0.5 as 0
                 texts[row] = f"{values[row]:g}"
         result[name] = texts
     return result
