@@ -23,8 +23,9 @@ from tracestore.store.read.origins import origin_of
 from tracestore.store.read.picking import is_picked_from
 from tracestore.store.read.reader import Snapshot, read_snapshot
 from tracestore.store.read.resamples import is_resampled, without_resamples
+from tracestore.store.read.reweighting import STATS, have_same_weights
 from tracestore.store.read.trees import Groups, groups_of, in_order_of
-from tracestore.store.read.weights import is_sampled, is_weighted, posterior_of
+from tracestore.store.read.weights import POINTS, is_points, is_sampled, is_weighted, posterior_of
 
 # Groups that take more variables only with all chains and draws, with the groups that show them.
 TAKE_DRAWS = {name: name for name in DRAW_GROUPS}
@@ -113,6 +114,13 @@ def gained(places: Places, tree: xr.DataTree) -> Iterator[tuple[str, xr.Dataset]
                 "ts.save(path, name, data) saves one of its groups."
             )
     for shown_name, group in without_resamples(groups_of(tree)).items():
+        has_weights = shown_name in (POINTS, STATS) and is_points(shown_name, group)
+        points = places.shown.get(POINTS) if has_weights and POINT in group else None
+        if points is not None and not have_same_weights(group, points):
+            raise InvalidInputError(
+                f"{run}: the tree's {shown_name} has another {LOG_WEIGHT} than the run, whose "
+                "weights are not replaced. ts.convert makes a run of the tree."
+            )
         name, dataset = places.find(shown_name, group, append=True)
         if name == MOMENTS_GROUP and name in stored:
             continue

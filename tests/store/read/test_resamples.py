@@ -136,8 +136,8 @@ def test_results_of_the_resample_are_saved_beside_it(run):
     ):
         assert_array_equal(saved, -tree.posterior["x"])
     assert mean(run, "b") == pytest.approx(-mean(run)) != mean(run, "a")
-    with pytest.warns(TraceWarning, match="another resample"):
-        assert "a" not in ts.open(run, burn=0.2).posterior
+    burnt = ts.open(run, burn=0.2).posterior
+    assert_array_equal(burnt["a"], -burnt["x"])
     ts.drop(run, "posterior", ["a", "c"])
     ts.drop(run, "weighted_posterior", ["b", "step"])
     assert {*ts.open(run).posterior} == {"x", "own"} and ts.verify(run).ok
@@ -247,13 +247,87 @@ def test_predictions_leave_out_the_points_that_were_cut(tmp_path):
     assert mean(as_plain(tree).isel(chain=[0]), "z") == 1
 
 
-def test_a_burn_in_says_that_it_outdates_a_prediction(run, capsys):
+@pytest.mark.parametrize("offset", [0, 1])
+def test_results_follow_the_chains_and_the_burn_in_that_are_opened(tmp_path, offset):
+    run = wide(tmp_path / "run", [900, 700, 1000], [0, offset, 2 * offset])
+    whole = ts.open(run)
     ts.save(run, "predictions", doubled(run))
+    ts.save(run, "some", doubled(run).isel(draw=slice(None, None, 2)))
+    ts.save(run, "posterior", {"a": -whole.posterior["x"]}, append=True)
+    ts.save(run, "log_likelihood", -(whole.posterior["x"] ** 2) / 99)
+    whole = ts.open(run)
+    renamed = whole.map_over_datasets(lambda g: g.assign_coords(draw=g["draw"] + 5) if g else g)
+    for cut, selected in (
+        (ts.open(run, burn=300), whole.sel(draw=slice(300, None))),
+        (ts.open(renamed, burn=300), whole.sel(draw=slice(300, None))),
+        (ts.open(run, chains=[1]), whole.sel(chain=[1])),
+        (ts.open(run, chains=[2, 0], burn=90), whole.sel(chain=[2, 0]).sel(draw=slice(90, None))),
+    ):
+        assert cut.posterior["x"].size > 50
+        assert_array_equal(cut.posterior["x"], selected.posterior["x"])
+        assert_array_equal(cut["predictions/y"], 2 * cut.posterior["x"])
+        assert_array_equal(cut.posterior["a"], -cut.posterior["x"])
+        assert np.isin(cut["some/y"] / 2, cut.weighted_posterior["x"]).all()
+        assert_array_equal(*xr.align(cut["some/y"], 2 * cut.posterior["x"]))
+    assert ts.loo(ts.open(run, burn=0.5)).n_samples == ts.open(run, burn=0.5).posterior["x"].size
+
+
+@pytest.mark.parametrize("cut", [{"burn": 0.5}, {"chains": [0, 2], "burn": 50}])
+def test_a_result_of_a_cut_fits_that_cut(run, cut):
+    tree = ts.open(run, **cut)
+    ts.save(run, "predictions", doubled(tree))
+    assert_array_equal(ts.open(run, **cut)["predictions/y"], 2 * tree.posterior["x"])
+    with pytest.warns(TraceWarning, match="'predictions' is outdated"):
+        assert_array_equal(ts.open(run, burn=0.9)["predictions/y"], 2 * tree.posterior["x"])
+
+
+def test_weights_given_to_the_resample_outlast_a_selection(run):
+    tree = ts.open(run)
+    tree.sample_stats["log_weight"] = -tree.posterior["x"]
+    assert mean(tree.sel(chain=[0, 1, 2])) == pytest.approx(mean(tree))
+    assert mean(tree.isel(draw=slice(100, None))) == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize("kinds", ["posterior", "sample_stats", "posterior sample_stats"])
+def test_new_weights_of_the_points_count_everywhere(run, tmp_path, kinds):
+    ts.save(run, "every", doubled(ts.open(run).weighted_posterior))
+    tree = ts.open(run)
+    x = tree.weighted_posterior["x"].compute()
+    logs = (x["log_weight"] - x).variable
+    exact = pytest.approx(np.average(x, weights=np.exp(logs)))
+    for kind in kinds.split():
+        tree[f"weighted_{kind}"]["log_weight"] = logs
+    copies = ts.open(tree), ts.convert(tree, tmp_path / "copy")
+    exported = xr.load_datatree(ts.export(tree, tmp_path / "run.nc"))
+    for each in *copies, exported, tree.sel(chain=[0, 1, 2]):
+        assert mean(each) == exact and mean(each, "y", group="every") / 2 == exact
+        assert float(each.posterior["x"].mean()) == pytest.approx(1, abs=0.15)
+        assert_array_equal(each.sample_stats["point_id"], each.posterior["point_id"])
+    assert mean(tree) == exact and float(doubled(tree)["y"].mean()) == pytest.approx(2, abs=0.3)
+    with pytest.raises(InvalidInputError, match="weights are not replaced"):
+        ts.save(run, tree)
+    tree["predictions"] = 2 * tree.posterior.to_dataset()
+    with pytest.warns(TraceWarning, match="outdated"):
+        assert float(ts.open(tree).posterior["x"].mean()) == pytest.approx(1, abs=0.15)
+    tree.weighted_posterior["log_weight"] = 2 * logs
+    tree.weighted_sample_stats["log_weight"] = 3 * logs
+    with pytest.raises(InvalidInputError, match="differ in log_weight"):
+        mean(tree)
+
+
+def test_a_posterior_that_alone_has_lost_its_end_is_taken_as_it_is(run, tmp_path):
+    exported = xr.load_datatree(ts.export(run, tmp_path / "run.nc"))
+    for tree in ts.open(run), ts.open(run, burn=100), exported.sel(draw=slice(20, None)):
+        tree["posterior"] = tree.posterior.isel(draw=slice(50))
+        assert mean(tree, "step") == pytest.approx(float(tree.posterior["step"].mean()))
+        with pytest.raises(InvalidInputError, match="has been cut or changed"):
+            ts.open(tree, burn=5)
+
+
+def test_the_command_says_how_to_renew_a_result(run, capsys):
     ts.save(run, "posterior", {"a": -ts.open(run).posterior["x"]}, append=True)
-    for source in run, ts.open(run):
-        with pytest.warns(TraceWarning, match="is outdated") as said:
-            ts.open(source, burn=0.9)
-        assert any("'predictions'" in str(each.message) for each in said)
+    with ts.ZarrTrace(run, chains=3, resume=True).writer(1) as writer:
+        writer.append({"x": 2.0, "own": 1, "step": 700}, {"log_weight": 0.0})
     with warnings.catch_warnings(action="always"):
         main(["summary", str(run), "--burn", "0.9"])
     assert "append=True, overwrite=True" in capsys.readouterr().err

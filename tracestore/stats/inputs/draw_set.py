@@ -23,6 +23,7 @@ from tracestore.store.read.lazy import is_constant
 from tracestore.store.read.origins import MODEL, Origin, origin_of
 from tracestore.store.read.reader import open_groups
 from tracestore.store.read.resamples import (
+    has_resample,
     has_results,
     is_resample_of,
     own_variables,
@@ -30,6 +31,7 @@ from tracestore.store.read.resamples import (
     with_resamples,
     without_cut_points,
 )
+from tracestore.store.read.reweighting import reweighted
 from tracestore.store.read.trees import Groups, groups_of
 from tracestore.store.read.weights import POINTS, is_points, is_weighted, posterior_of
 
@@ -78,7 +80,7 @@ class DrawSet:
 
     @classmethod
     def of_tree(cls, tree: xr.DataTree, name: str = "posterior") -> Self:
-        return cls.of_groups(without_cut_points(groups_of(tree)), tree.attrs, name)
+        return cls.of_groups(without_cut_points(reweighted(groups_of(tree))), tree.attrs, name)
 
     @classmethod
     def of_groups(cls, groups: Groups, attrs: Mapping[Any, Any], name: str = "posterior") -> Self:
@@ -227,11 +229,10 @@ class DrawSet:
     def as_tree(self, burn: float = 0) -> xr.DataTree:
         """Resamples are made anew, unless they have results."""
         groups = self.groups
-        if burn or not has_results(groups):
-            if is_weighted(posterior_of(groups)):
-                groups = weights.with_coordinate_weights(self.points, self.attrs)
-            groups = without_burn_in(groups, burn)
-        return shown_tree(with_resamples(groups), self.attrs)
+        keeps_picks = has_results(groups) and (has_resample(groups) or not burn)
+        if is_weighted(posterior_of(groups)) and not keeps_picks:
+            groups = weights.with_coordinate_weights(self.points, self.attrs)
+        return shown_tree(without_burn_in(with_resamples(groups), burn), self.attrs)
 
     def as_stored(self) -> tuple[Groups, np.ndarray | None]:
         """The groups with any weights as a stat, and then the length of each chain."""

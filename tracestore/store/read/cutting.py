@@ -13,7 +13,8 @@ from tracestore.store.format.provenance import follows_posterior
 from tracestore.store.format.schema import POINT, SAMPLE_DIMS
 from tracestore.store.read import weights
 from tracestore.store.read.lazy import as_key
-from tracestore.store.read.resamples import has_resample, is_resampled, refitted, without_cut_points
+from tracestore.store.read.resamples import has_resample, is_result, refitted, without_cut_points
+from tracestore.store.read.reweighting import reweighted
 from tracestore.store.read.trees import Groups, TreeWithSlashes, build_tree
 
 type Indexers = Mapping[Any, Any]
@@ -27,8 +28,10 @@ def _keeping_type(method: Callable[..., Any]) -> Any:
         result = method(self, *args, **options)
         if not (isinstance(result, xr.DataTree) and has_resample(_of(result))):
             return result
-        groups = {f"/{name}": group for name, group in without_cut_points(_of(result)).items()}
-        return type(self).from_dict(result.to_dict() | groups, name=result.name)
+        groups = without_cut_points(reweighted(_of(result)))
+        others = result.drop_nodes({*result.children} - {*groups}).to_dict()
+        nodes = others | {f"/{name}": group for name, group in groups.items()}
+        return type(self).from_dict(nodes, name=result.name)
 
     return keeping
 
@@ -71,12 +74,17 @@ class WeightedTree(TreeWithSlashes):
         if not (cuts and all(map(_keeps_axis, cuts, cuts.values())) and has_resample(_of(self))):
             return select(self, indexers)
         tree = select(self, {dim: at for dim, at in indexers.items() if dim not in cuts})
-        groups = _of(tree)
-        resampled = [name for name, group in groups.items() if is_resampled(name, group)]
-        cut = select(tree.drop_nodes(resampled), cuts)
+        groups = reweighted(_of(tree))
+        results = [n for n, group in groups.items() if is_result(group) and follows_posterior(n)]
+        tree = tree.drop_nodes(results, errors="ignore")
+        for name, node in tree.children.items():
+            node.dataset = groups[name]
+        cut = select(tree, cuts)
         groups = refitted(groups | _of(cut))
-        nodes = {name: type(self)(groups[name]) for name in resampled} | dict(cut.children)
-        cut.children = {name: nodes[name] for name in groups}
+        cut.children = {
+            name: cut.children[name] if name in cut.children else type(self)(group)
+            for name, group in groups.items()
+        }
         return cut
 
 
@@ -116,12 +124,17 @@ def without_burn_in(groups: Groups, burn: float, longest: int = 0) -> Groups:
             message += f" The longest has {longest:,}: leave out the short ones with chains=[...]."
         raise InvalidInputError(message)
     burnt_draws = posterior.get_index("draw")[~is_kept.any(axis=0)]
-    found = dict(groups)
+    found, has_weights = dict(groups), weights.is_weighted(posterior)
     for name, group in groups.items():
-        if weights.is_weighted(posterior) and weights.is_points(name, group):
-            is_burnt = np.isin(group[POINT], posterior[POINT].values[~is_kept])
+        if has_weights and is_result(group):
+            continue  # its labels count picks
+        if has_weights and weights.is_points(name, group):
+            points = weights.values_by_sample(group, POINT)
+            is_burnt = np.isin(points, weights.values_by_sample(posterior, POINT)[~is_kept])
             group = weights.with_ends(group, weights.real_draws(group) & ~is_burnt)
+            # Results know the points by the numbers that they had.
+            group = group.assign_coords({POINT: (SAMPLE_DIMS, np.where(is_burnt, -1, points))})
         if "draw" in group.dims and follows_posterior(name):
             kept = np.flatnonzero(~group.get_index("draw").isin(burnt_draws))
             found[name] = group.isel(draw=as_key(kept))
-    return found
+    return refitted(found) if has_resample(groups) else found

@@ -44,7 +44,14 @@ from tracestore.store.read.cutting import shown_tree, without_burn_in
 from tracestore.store.read.lazy import lazy_view, on_demand
 from tracestore.store.read.moments_group import are_few, moments_group
 from tracestore.store.read.origins import Origin, model_of
-from tracestore.store.read.resamples import with_resamples
+from tracestore.store.read.resamples import (
+    POOLED,
+    has_resample,
+    has_results,
+    is_result,
+    refitted,
+    with_resamples,
+)
 from tracestore.store.read.trees import Groups
 from tracestore.store.read.weights import padded, with_coordinate_weights
 
@@ -59,10 +66,9 @@ class Snapshot(NamedTuple):
     remarks: list[TraceWarning]
     longest: int = 0  # the draws of the longest chain, if all are cut to the shortest
 
-    def shown(self, burn: float = 0) -> Groups:
+    def shown(self) -> Groups:
         """The groups as a tree has them."""
-        groups = with_coordinate_weights(_with_added(self.groups), self.attrs)
-        return with_resamples(without_burn_in(groups, burn, self.longest))
+        return with_resamples(with_coordinate_weights(_with_added(self.groups), self.attrs))
 
 
 def open_run(
@@ -81,7 +87,10 @@ def open_groups(
 ) -> tuple[Groups, Json]:
     """A tree's groups, and its attributes."""
     snapshot = read_snapshot(path, chains, loads_moments=loads_moments)
-    groups = snapshot.shown(burn)
+    groups = snapshot.shown()
+    if chains is not None and any(is_result(g) and OUTDATED in g.attrs for g in groups.values()):
+        groups = _with_results_of_all_chains(groups, path)
+    groups = without_burn_in(groups, burn, snapshot.longest)
     if not warns:
         return groups, snapshot.attrs
     for remark in snapshot.remarks:
@@ -93,6 +102,18 @@ def open_groups(
                 f"again, and save it with {_how_to_save(name)}."
             )
     return groups, snapshot.attrs
+
+
+def _with_results_of_all_chains(chosen: Groups, path: PathLike) -> Groups:
+    """Their picks that are left, as after a selection of the whole tree."""
+    with suppress(DamagedRunError):  # which may be why a chain was left out
+        whole = read_snapshot(path).shown()
+        if has_resample(whole) and has_results(whole):
+            results = {name: group for name, group in whole.items() if is_result(group)}
+            return refitted(
+                results | {n: each for n, each in chosen.items() if not is_result(each)}
+            )
+    return chosen
 
 
 def read_snapshot(
@@ -146,7 +167,8 @@ def _snapshot(
         replace(origin, basis=group.basis or None).mark(dataset)
         # Prior draws have chains of their own.
         if chosen and "chain" in dataset.indexes and not provenance.is_prior(name):
-            dataset = dataset.sel(chain=[c for c in chosen if c in dataset.indexes["chain"]])
+            wanted = [*chosen, POOLED] if is_result(dataset) else chosen
+            dataset = dataset.sel(chain=[c for c in wanted if c in dataset.indexes["chain"]])
         snapshot.groups[name] = dataset
     return snapshot
 

@@ -5,11 +5,12 @@ from contextlib import suppress
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from tracestore.errors import InvalidInputError, _warn
 from tracestore.store.format.catalog import resample_holder_of
-from tracestore.store.format.provenance import OUTDATED
+from tracestore.store.format.provenance import OUTDATED, follows_posterior
 from tracestore.store.format.schema import LOG_WEIGHT, MOST_EFFECTIVE, POINT, SAMPLE_DIMS, WEIGHTED
 from tracestore.store.read.lazy import selection_of
 from tracestore.store.read.picking import Picks, is_picked_from, picked, picked_variable
@@ -25,12 +26,15 @@ from tracestore.store.read.weights import (
 )
 
 # The label of a chain that is picked from all, so that no selection of chains passes for one.
-_POOLED = -1
+POOLED = -1
 _SHORTEST = 1 / 3  # of the mean length. A shorter chain would cost the others most of their draws.
 _BATCHES = 32
 _LEAST_BURN_IN = 20  # draws, so that one heavy first draw does not shorten a resample
 _MOST_THINNING = 100
 _MOST_COMPARED = 16 * 2**20  # bytes of a variable
+_OTHER_RESAMPLE = "it was made from another resample than this posterior"
+# What a resample records of its points, as attributes of `point_id`, so that a change is noticed.
+POINT_COUNT, CHECKSUM, _SPARE_DRAWS = "points", "checksum", "spare_draws"
 
 
 def systematic(
@@ -51,7 +55,9 @@ def systematic(
 def resample_at(
     points: xr.Dataset, picks: Picks, chains: np.ndarray, draws: np.ndarray, kish: float
 ) -> xr.Dataset:
-    result = picked(points.drop_vars(LOG_WEIGHT, errors="ignore"), picks, chains, draws).copy()
+    # A resample's own stat of that name weighs it anew, and stays.
+    points = points.drop_vars(LOG_WEIGHT) if is_weighted(points) else points
+    result = picked(points, picks, chains, draws).copy()
     for variable in result.data_vars.variables.values():
         variable.attrs[MOST_EFFECTIVE] = kish
     return result
@@ -63,7 +69,7 @@ def resample_of(points: xr.Dataset) -> xr.Dataset:
         weights = Weights.of(points)
     except InvalidInputError:
         return points.drop_vars(LOG_WEIGHT).isel(draw=slice(0))
-    return _resample(points, weights, points["draw"].values, _have_fair_shares(weights))
+    return _resample(points, weights, points, _have_fair_shares(weights))
 
 
 def warn_of_empty_posterior(tree: xr.DataTree) -> None:
@@ -78,9 +84,10 @@ def warn_of_empty_posterior(tree: xr.DataTree) -> None:
 
 
 def _resample(
-    group: xr.Dataset, weights: Weights, labels: np.ndarray, by_chain: bool
+    group: xr.Dataset, weights: Weights, points: xr.Dataset, by_chain: bool
 ) -> xr.Dataset:
-    """Its draws take the first of the `labels`."""
+    """Of a group that has these `weights`. Its draws take the first labels of the `points`."""
+    labels = points["draw"].values
     generator, lengths = np.random.default_rng(0), weights.lengths[weights.lengths > 0]
     if by_chain:
         count = int(np.clip(weights.kish / len(lengths) + 1e-6, 1, min(*lengths, len(labels))))
@@ -101,8 +108,23 @@ def _resample(
             count = _in_step(count, _most_picks(in_order, len(labels)))
         pool = systematic(weights.values, count, generator, is_nested=False)
         picks = weights.picks(pool[None, np.argsort(progress[pool], kind="stable")])
-        chains = np.array([_POOLED])
-    return resample_at(group, picks, chains, labels[:count], weights.kish)
+        chains = np.array([POOLED])
+    return _recording(resample_at(group, picks, chains, labels[:count], weights.kish), points)
+
+
+def _recording(resample: xr.Dataset, points: xr.Dataset) -> xr.Dataset:
+    record = {
+        POINT_COUNT: int(real_draws(points).sum()),
+        CHECKSUM: checksum(points),
+        _SPARE_DRAWS: points.sizes["draw"] - resample.sizes["draw"],
+    }
+    return resample.assign_coords({POINT: (SAMPLE_DIMS, values_by_sample(resample, POINT), record)})
+
+
+def checksum(points: xr.Dataset) -> float:
+    """A weighted mean that other weights move, and another order or a common offset does not."""
+    weights = Weights.of(points)
+    return float(weights.values @ (values_by_sample(points, POINT)[weights.is_real] % 101))
 
 
 def _most_picks(weights: np.ndarray, length: int) -> float:
@@ -155,18 +177,30 @@ def with_resamples(groups: Groups) -> Groups:
         plain_name = name.removeprefix(WEIGHTED)
         if plain_name not in groups and is_points(name, group):
             found[plain_name] = resample_of(group)
-    made, shown = [*found], found.get("posterior")
+    shown = found.get("posterior")
     found |= groups
     for name, group in groups.items():
-        is_result = shown is not None and POINT in group.coords and not is_weighted(group)
-        if is_result and not _has_points_of(group, found["posterior"]):
-            reason = "it was made from another resample than this posterior"
-            found[name] = group.assign_attrs({OUTDATED: reason} | group.attrs)
-    for name in made:
-        added = found.get(resample_holder_of(name))
-        if added is not None and OUTDATED not in added.attrs:
+        if shown is not None and is_result(group) and not _has_points_of(group, shown):
+            found[name] = _outdated(group)
+    return _with_added(found)
+
+
+def is_result(group: xr.Dataset) -> bool:
+    """Whether a group's draws, of whatever shape, are picks of a resample."""
+    return POINT in group.coords and not is_weighted(group)
+
+
+def _outdated(result: xr.Dataset) -> xr.Dataset:
+    return result.assign_attrs({OUTDATED: _OTHER_RESAMPLE} | result.attrs)
+
+
+def _with_added(groups: Groups) -> Groups:
+    found = dict(groups)
+    for name, group in groups.items():
+        added = groups.get(resample_holder_of(name))
+        if added is not None and OUTDATED not in added.attrs and is_result(group):
             with suppress(ValueError):  # it has only some of the draws
-                found[name] = found[name].merge(added, compat="override", join="exact")
+                found[name] = group.merge(added, compat="override", join="exact")
                 del found[resample_holder_of(name)]
     return found
 
@@ -183,7 +217,7 @@ def without_resamples(groups: Groups) -> Groups:
 
 def is_resampled(name: str, group: xr.Dataset) -> bool:
     """Whether a group is a resample, or was computed from one."""
-    return POINT in group.coords and is_sampled(name, group) and not is_weighted(group)
+    return is_result(group) and is_sampled(name, group)
 
 
 def has_resample(groups: Groups) -> bool:
@@ -201,16 +235,35 @@ def refitted(groups: Groups) -> Groups:
     """After a cut of the points, new resamples. Those that have results keep the picks left."""
     found, is_free = dict(groups), not has_results(groups)
     for name, group in groups.items():
-        if not is_resampled(name, group):
+        if not (is_resampled(name, group) and WEIGHTED + name in groups):
             continue
-        if is_free and WEIGHTED + name in groups:
+        if is_free:
             points = groups[WEIGHTED + name]
             new = resample_of(points.drop_vars({*points.data_vars} - {*group.data_vars}))
             labels = group.drop_dims(SAMPLE_DIMS).coords
             found[name] = new.assign_coords(labels).assign_attrs(group.attrs)
         else:
             found[name] = _picks_left(group, groups[POINTS])
-    return found
+    for name, group in groups.items():
+        if is_result(group) and WEIGHTED + name not in groups and follows_posterior(name):
+            found[name] = _result_left(group, found["posterior"], groups[POINTS])
+    return _with_added(found)
+
+
+def _result_left(result: xr.Dataset, posterior: xr.Dataset, points: xr.Dataset) -> xr.Dataset:
+    """An outdated one stays whole, as its points may have had other numbers."""
+    if _has_points_of(result, posterior):
+        result = result.copy()
+        if result.attrs.get(OUTDATED) == _OTHER_RESAMPLE:  # it was made after this same cut
+            del result.attrs[OUTDATED]
+        return result
+    if OUTDATED in result.attrs or not is_sampled("", result):
+        return _outdated(result)
+    left = _picks_left(result, points)
+    if _has_points_of(left, posterior):
+        return left
+    # It had only some of the picks. These labels line up with no others.
+    return left.assign_coords(draw=np.arange(-left.sizes["draw"], 0))
 
 
 def _picks_left(resample: xr.Dataset, points: xr.Dataset) -> xr.Dataset:
@@ -222,18 +275,18 @@ def _picks_left(resample: xr.Dataset, points: xr.Dataset) -> xr.Dataset:
     chains = points.get_index("chain")[weights.lengths > 0]
     has_chains = chains.isin(resample["chain"].values[is_left.any(axis=1)]).all()
     left = Weights(np.where(is_left, 0.0, -np.inf), is_left)
-    return _resample(
-        resample, left, points["draw"].values, has_chains and _have_fair_shares(weights)
-    )
+    return _resample(resample, left, points, has_chains and _have_fair_shares(weights))
 
 
 def _has_points_of(group: xr.Dataset, resample: xr.Dataset) -> bool:
     ours = group[POINT]
     if not ours.size:
         return not resample[POINT].size
+    if ours.equals(resample[POINT]):
+        return True
     try:
         theirs = resample[POINT].sel({dim: ours[dim] for dim in SAMPLE_DIMS})
-    except KeyError:
+    except (KeyError, pd.errors.InvalidIndexError):  # a label is missing or repeated
         return False
     return ours.variable.broadcast_equals(theirs.variable)
 
@@ -246,9 +299,10 @@ def is_resample_of(resample: xr.Dataset, points: xr.Dataset) -> bool:
     if not len(draws):
         return True
     has_draws = real_draws(points).any(axis=1)
-    has_chains = _POOLED in chains or points.get_index("chain")[has_draws].isin(chains).all()
+    has_chains = POOLED in chains or points.get_index("chain")[has_draws].isin(chains).all()
     labels = points.get_index("draw")
-    return bool(has_chains and labels[labels <= draws.max()].isin(draws).all())
+    has_end = len(labels) - len(draws) <= resample[POINT].attrs.get(_SPARE_DRAWS, np.inf)
+    return bool(has_chains and has_end and labels[labels <= draws.max()].isin(draws).all())
 
 
 def without_cut_points(groups: Groups) -> Groups:
@@ -272,7 +326,7 @@ def own_variables(resample: xr.Dataset, points: xr.Dataset) -> list[Hashable]:
         for dim in {*resample.dims} & {*points.dims} - {*SAMPLE_DIMS}
         if not resample.get_index(dim).equals(points.get_index(dim))
     }
-    shared = cache(lambda: _shared_points(resample, points))
+    shared = cache(lambda: shared_points(resample, points))
 
     def is_own(name: Hashable, variable: xr.Variable) -> bool:
         source = points.variables.get(name)
@@ -294,7 +348,7 @@ def own_variables(resample: xr.Dataset, points: xr.Dataset) -> list[Hashable]:
     return [name for name, each in resample.data_vars.variables.items() if is_own(name, each)]
 
 
-def _shared_points(resample: xr.Dataset, points: xr.Dataset) -> list[tuple[np.ndarray, ...]]:
+def shared_points(resample: xr.Dataset, points: xr.Dataset) -> list[tuple[np.ndarray, ...]]:
     """The chain and draw positions, in each of the two, of the resample's points that both have."""
     ours, theirs = (values_by_sample(each, POINT) for each in (resample, points))
     order = np.argsort(theirs, axis=None)
