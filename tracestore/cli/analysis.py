@@ -70,7 +70,7 @@ def report(arguments: Namespace) -> None:
 
     output = location(arguments.output)
     refuse_overlap(location(arguments.run), output, may_lie_inside=True)
-    refuse_existing(output, arguments.overwrite)
+    refuse_existing(output, arguments.overwrite, arguments.output)
     tree = _opened(arguments)
     found = ts.diagnose(tree, worst=6, memory=arguments.memory)
     text = page(DrawSet.of(tree), found, read_status(arguments.run))

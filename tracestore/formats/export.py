@@ -81,7 +81,7 @@ def export(
         origin, place = shared_locations(path, destination, options=storage_options)
     format, budget = _checked_format(format, place), parse_memory(memory)
     if format in _WRITERS:
-        _check_place(origin, place, overwrite)
+        _check_place(origin, place, overwrite, destination)
     elif not isinstance(place, Path):
         raise InvalidInputError(f"{place}: {format} files are written to a local folder only.")
     source = path if isinstance(path, xr.DataTree) else origin or path
@@ -117,10 +117,12 @@ def _checked_format(format: str | None, place: Location) -> str:
     return format
 
 
-def _check_place(origin: Location | None, place: Location, overwrite: bool) -> None:
+def _check_place(
+    origin: Location | None, place: Location, overwrite: bool, given: PathLike = ""
+) -> None:
     if origin:
         refuse_overlap(origin, place, may_lie_inside=True)
-    refuse_existing(place, overwrite)
+    refuse_existing(place, overwrite, given)
 
 
 def _write_set(

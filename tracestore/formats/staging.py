@@ -7,7 +7,7 @@ from pathlib import Path
 from tracestore.errors import InvalidInputError, RunExistsError, TraceError, WriteError
 from tracestore.stats.inputs.draw_set import DrawSet
 from tracestore.store.backends.folder import LocalFolder
-from tracestore.store.backends.paths import Location, path_within
+from tracestore.store.backends.paths import Location, PathLike, path_within
 from tracestore.store.backends.scratch import NO_ROOM, scratch_beside
 from tracestore.store.backends.sources import PRIVATE, Folder, Source
 from tracestore.store.backends.storage import folder_at
@@ -110,8 +110,9 @@ def _switch_in(
             switching.switch(folder, stage, run_files(folder))
 
 
-def refuse_existing(place: Location, overwrite: bool) -> None:
-    if folder_at(place).is_folder:
+def refuse_existing(place: Location, overwrite: bool, given: PathLike = "") -> None:
+    """`given` is the place as the user wrote it, where a last slash means a folder."""
+    if str(given).endswith("/") or folder_at(place).is_folder:
         raise RunExistsError(f"{place} is a folder. Name the file to write.")
     if folder_at(place).exists("") and not overwrite:
         raise RunExistsError(f"{place} exists. Pass overwrite=True to replace it.")

@@ -2,13 +2,14 @@
 
 import os
 import unicodedata
+from functools import partial
 
 import pytest
 
 import tracestore as ts
 from tests.store.backends.support import beside, parent_of
 from tests.store.runs import expected, shown, write
-from tracestore.errors import ChainBusyError, WriteError
+from tracestore.errors import ChainBusyError, RunExistsError, WriteError
 from tracestore.store.backends.bucket import folder as buckets
 from tracestore.store.backends.paths import location
 from tracestore.store.backends.sources import RUN
@@ -85,6 +86,19 @@ def test_the_source_of_a_copy_stays_until_azure_has_made_it(servers, monkeypatch
     with pytest.raises(WriteError, match="not finished copying"):
         folder.move("b", "c")
     assert folder.read("b") == b"draws"
+
+
+def test_a_file_and_a_run_never_share_a_name(place, tmp_path):
+    local, options = write(tmp_path / "local", 1, 3), getattr(place, "options", None)
+    archive = ts.archive(local, beside(write(place, 2, 2), ".zip"))
+    with pytest.raises(RunExistsError, match="is a file"):
+        write(archive, 3, 3, resume=True)
+    for folder in (place, parent_of(place), f"{place}-backups/"):
+        for copy in (ts.archive, partial(ts.export, format="csv")):
+            with pytest.raises(RunExistsError, match="is a folder"):
+                copy(local, folder, overwrite=True, storage_options=options)
+    ts.archive(local, archive, overwrite=True)
+    assert shown(archive) == expected(1, 3) and shown(place) == expected(2, 2)
 
 
 def test_an_upload_with_decomposed_names(servers):

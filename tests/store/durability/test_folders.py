@@ -6,6 +6,7 @@ import shutil
 import unicodedata
 import zipfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,13 @@ from numpy.testing import assert_array_equal
 
 import tracestore as ts
 from tests.store.runs import add, contents, expected, shown, write
-from tracestore.errors import InvalidInputError, RunExistsError, WriteError
+from tracestore.errors import (
+    DamagedRunError,
+    InvalidInputError,
+    RunExistsError,
+    RunNotFoundError,
+    WriteError,
+)
 from tracestore.store.backends import disks
 from tracestore.store.read.status import read_status
 
@@ -27,6 +34,9 @@ SPELLINGS = {
     "decomposed": partial(unicodedata.normalize, "NFD"),
     "composed": partial(unicodedata.normalize, "NFC"),
     "unzipped": lambda name: name.encode().decode("cp437"),
+    "unzipped twice, on a Mac": lambda name: unicodedata.normalize(
+        "NFD", name.encode().decode("cp437").encode().decode("cp437")
+    ),
 }
 
 
@@ -154,6 +164,78 @@ def test_a_copy_that_spells_names_otherwise(run, tmp_path, spelling):
     assert_array_equal(xr.open_datatree(run, engine="zarr").posterior["é"][0], WIDE[:3])
 
 
+@pytest.mark.parametrize("group", ["posterior", "pré"])
+def test_a_respelled_copy_that_is_copied_back_is_refused(tmp_path, group):
+    def store(run, draws):
+        values = np.arange(float(draws))
+        if group == "posterior":
+            with ts.ZarrTrace(run, resume=True, chunks=10).writer() as writer:
+                writer.extend({"é": values[writer.n_draws :], "x": values[writer.n_draws :]})
+        else:
+            ts.save(ts.ZarrTrace(run), group, {"é": values}, overwrite=True)
+
+    store(run := tmp_path / "run", 20)
+    respell(copy := shutil.copytree(run, tmp_path / "copy"), SPELLINGS["decomposed"])
+    store(copy, 40)
+    shutil.copytree(copy, run, dirs_exist_ok=True)
+
+    def files():
+        return {each: each.read_bytes() for each in run.rglob("*.*") if each.is_file()}
+
+    before = files()
+    for use in (
+        lambda: ts.open(run).load(),
+        lambda: ts.open(shutil.make_archive(run, "zip", run)).load(),
+        lambda: ts.verify(run),
+        lambda: ts.repair(run),
+        lambda: (
+            ts.archive(run, tmp_path / "a.zip") if group == "posterior" else ts.drop(run, group)
+        ),
+        lambda: ts.drop(run, group, "é"),
+        lambda: ts.ZarrTrace(run, resume=True).writer() if group == "posterior" else store(run, 9),
+    ):
+        with pytest.raises(InvalidInputError, match=r"spellings, '.*e\\u0301.*' and '.*\\xe9"):
+            use()
+    assert files() == before
+    for older in [*run.glob("posterior/é"), *run.glob("pré"), *run.glob("_*/groups/pré.*")]:
+        older.rename(tmp_path / older.name)
+    assert_array_equal(ts.open(run)[group]["é"].squeeze(), np.arange(40))
+    store(run, 50)
+    assert ts.verify(run).ok
+
+
+def test_a_lost_file_is_not_said_to_hold_more_than_the_run(tmp_path):
+    with ts.ZarrTrace(tmp_path).writer() as writer:
+        writer.extend({"x": np.arange(9.0)})
+    (tmp_path / "posterior/x/c.0.0").unlink()
+    with pytest.raises(DamagedRunError, match="draws 0 to 8 cannot be read"):
+        ts.open(tmp_path).load()
+
+
+def test_a_packed_folder_that_cannot_be_used_says_to_unpack_it(run, tmp_path_factory):
+    packed = tmp_path_factory.mktemp("packed") / "runs"
+    with pytest.raises(InvalidInputError, match="Otherwise unzip it"):
+        ts.repair(shutil.make_archive(packed, "zip", run))
+    with pytest.raises(RunNotFoundError, match="Unpack"):
+        ts.open(shutil.make_archive(packed, "gztar", run))
+    shutil.copytree(run, run.parent / "deeper" / "other")
+    with pytest.raises(RunNotFoundError, match="Unpack"):
+        ts.open(shutil.make_archive(packed, "zip", run.parent))
+
+
+def test_a_url_in_a_path_is_not_taken_for_a_folder(run, monkeypatch):
+    monkeypatch.chdir(run.parent)
+    uses = ts.ZarrTrace, ts.open, ts.verify, ts.summary
+    copies = (partial(copy, run) for copy in (ts.archive, ts.convert, ts.export))
+    for use in (*uses, *copies):
+        for path in (url := Path("s3://bucket/run.nc"), url.absolute(), str(url)):
+            with pytest.raises(InvalidInputError, match="string that starts with s3://"):
+                use(path)
+    assert os.listdir() == ["run"]
+    with pytest.raises(InvalidInputError, match="holds a '#'"):
+        ts.ZarrTrace("s3://bucket/run#1")
+
+
 def test_a_copy_in_the_middle_of_a_switch(run, monkeypatch):
     def fail(*_):
         raise WriteError("killed")
@@ -193,6 +275,8 @@ def zip_as_info_zip_does(folder, file, top):
 @pytest.mark.parametrize("top", ["", "runs/é/"])
 def test_a_zip_of_the_folder_opens(run, tmp_path, top):
     check(zipped := zip_as_info_zip_does(run, tmp_path / "run.zip", top), 8)
+    shutil.unpack_archive(zipped, unzipped := tmp_path / "unzipped")
+    check(zip_as_info_zip_does(unzipped, tmp_path / "again.zip", "again/"), 8)
     check(ts.restore(ts.archive(zipped, tmp_path / "a.zip"), tmp_path / "restored"), 8)
 
 

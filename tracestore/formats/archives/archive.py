@@ -94,7 +94,7 @@ def archive(
         origin, place = shared_locations(path, destination, options=storage_options)
     if origin:
         refuse_overlap(origin, place)
-    refuse_existing(place, overwrite)
+    refuse_existing(place, overwrite, destination)
     with ExitStack() as cleanup:
         if origin is None or isinstance(path, xr.DataTree):  # which may be cut, or computed
             origin = cleanup.enter_context(scratch_beside(place)) / "run"

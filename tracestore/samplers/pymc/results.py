@@ -123,7 +123,7 @@ def _obstacle(
 ) -> str | None:
     name, new = next(iter(results.items()))
     if isinstance(run, Path) and run.is_file():
-        return "an archive is read-only. ts.restore makes a run of it"
+        return "an archive is read-only. Use ts.restore if ts.archive made it, or else unzip it"
     if changed := _changed(stored, data):
         hint = "For new data, use predictions=True" if name == "posterior_predictive" else _ANYWAY
         return f"the model's {changed!r} is not what the run was fitted to. {hint}"

@@ -11,13 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tracestore._utils.workers import disk
-from tracestore.errors import (
-    RunExistsError,
-    RunNotFoundError,
-    TraceError,
-    WriteError,
-    _refused_write,
-)
+from tracestore.errors import RunNotFoundError, TraceError, WriteError, _refused_write
 from tracestore.store.backends import disks, locks, sources
 from tracestore.store.backends.disks import sync_folder
 from tracestore.store.backends.ranges import DiskRanges
@@ -44,7 +38,7 @@ class LocalFolder(Folder):
 
     def _name(self, key: str) -> str:
         """For what is done to every file, as a `Path` costs more than most system calls."""
-        return f"{self.path}/{self._spellings.of(self.prefix + key, self._entries)}".rstrip("/")
+        return f"{self.path}/{self.spelled(key)}".rstrip("/")
 
     def _entries(self, folder: str) -> list[str]:
         return _listing(f"{self.path}/{folder}".rstrip("/"))
@@ -188,7 +182,7 @@ class LocalFolder(Folder):
         return self._file("").is_file()
 
     @property
-    def is_folder(self) -> bool:  # type: ignore[override]
+    def is_folder(self) -> bool:
         return self.path.is_dir()
 
     def adopt(self, built: Path) -> bool:
@@ -224,8 +218,6 @@ class LocalFolder(Folder):
     @contextmanager
     def claim(self, name: str, *, wait: bool | None = None) -> Iterator[None]:
         file = self.path / LOCKS / name
-        if self.is_file:
-            raise RunExistsError(f"{self.path} is a file. A run is written to a folder.")
         if not locks.EXIST:
             raise WriteError(
                 f"{self.path}: writing a run to a folder needs POSIX locks, which Windows lacks. "

@@ -1,6 +1,7 @@
 """What people give as a path: a local one, or the URL of object storage."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ type PathLike = str | os.PathLike[str]
 type Options = Mapping[str, Any] | None
 
 _SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss")
+_MANGLED_URL = re.compile(rf"(?:^|[/\\])({'|'.join(_SCHEMES)}|https?|file):[/\\]", re.IGNORECASE)
 
 
 class Remote(str):
@@ -34,6 +36,11 @@ def location(path: PathLike, storage_options: Options = None) -> Location:
         if url.scheme != "file":
             return _remote(text, storage_options)
         text = unquote(url.path)
+    if mangled := _MANGLED_URL.search(text):
+        raise InvalidInputError(
+            f"This path has a folder '{mangled[1]}:', which is what pathlib makes of a URL. Give "
+            f"the URL as a string that starts with {mangled[1]}://."
+        )
     if storage_options:
         raise InvalidInputError(f"{text} is local, so it takes no storage_options.")
     return Path(text).expanduser().absolute()
@@ -47,10 +54,14 @@ def _remote(text: str, storage_options: Options) -> Remote:
         )
     has_password = "@" in text and ":" in url.netloc  # one with a slash ends the host early
     has_user = "@" in url.netloc and not url.scheme.startswith("abfs")  # there it is a container
-    if has_password or has_user or url.query or url.fragment:
+    if has_password or has_user or url.query:
         raise InvalidInputError(
             f"This {url.scheme}:// URL holds credentials or a query, which would show in messages. "
             "Pass them in storage_options or the environment."
+        )
+    if url.fragment:
+        raise InvalidInputError(
+            f"This {url.scheme}:// URL holds a '#', which ends a URL's path. Choose another name."
         )
     remote = Remote(text.rstrip("/"))
     remote.options = dict(storage_options or getattr(text, "options", {}))

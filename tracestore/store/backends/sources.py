@@ -133,7 +133,7 @@ class Folder(Source):
 
     def __init__(self, path: Location, owner: str = RUN, prefix: str = "") -> None:
         self.path, self.owner, self.prefix = path, owner, prefix
-        self._spellings = Spellings()
+        self._spellings = Spellings(path, SCRATCH)
 
     def __reduce__(self) -> tuple[type, tuple[Location, str, str]]:
         return type(self), (self.path, self.owner, self.prefix)
@@ -143,6 +143,14 @@ class Folder(Source):
         inner = copy.copy(self)  # which goes by `__reduce__`, and so has no claims yet
         vars(inner).update(vars(self), prefix=f"{self.prefix}{folder}/")
         return inner
+
+    def spelled(self, key: str) -> str:
+        """A key with the prefix, as it is stored."""
+        return self._spellings.of(self.prefix + key, self._entries)
+
+    @abstractmethod
+    def _entries(self, folder: str) -> list[str]:
+        """What a folder holds, given as it is stored."""
 
     @abstractmethod
     def put(self, key: str, parts: bytes | Iterable[bytes]) -> None: ...
@@ -173,7 +181,10 @@ class Folder(Source):
         """Whether its own path names a file."""
         return self.exists("")
 
-    is_folder = False  # whether its own path can never be a file, which in a bucket it can
+    @property
+    @abstractmethod
+    def is_folder(self) -> bool:
+        """Whether its own path names a folder."""
 
     def adopt(self, built: Path) -> bool:
         """Make its own path that local folder, if one rename can do so."""

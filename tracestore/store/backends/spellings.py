@@ -8,11 +8,15 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from tracestore.errors import InvalidInputError
+from tracestore.store.backends.paths import Location
+
 
 def restored(name: str) -> str:
-    """A file's name as it was before a copy, if that had its accents composed."""
+    """A file's name as it was before any copies, if that had its accents composed."""
     with suppress(UnicodeError):
-        name = name.encode("cp437").decode()
+        while not name.isascii():  # each misreading made it longer
+            name = unicodedata.normalize("NFC", name).encode("cp437").decode()
     return unicodedata.normalize("NFC", name) if unicodedata.is_normalized("NFD", name) else name
 
 
@@ -30,9 +34,13 @@ def without(keys: Iterable[str], others: Iterable[str]) -> list[str]:
 
 
 class Spellings:
-    """How one place spells keys. A folder is listed once, and only for a name that is not ASCII."""
+    """How one place spells keys. A folder is listed once, and only for a name that is not ASCII.
 
-    def __init__(self) -> None:
+    A name in two spellings is refused, as either may be stale, unless it is in the `scratch`.
+    """
+
+    def __init__(self, place: Location, scratch: str) -> None:
+        self._place, self._scratch = place, scratch
         self._folders: dict[str, dict[str, list[str]]] = {}
 
     def of(self, key: str, names: Callable[[str], Iterable[str]]) -> str:
@@ -48,6 +56,14 @@ class Spellings:
                     listed.setdefault(canonical(each), []).append(each)
                 self._folders[folder] = listed
             found = listed.get(canonical(name), [name])
+            if len(found) > 1 and folder != self._scratch:
+                self.forget()
+                both = " and ".join(ascii(folder + slash + each) for each in sorted(found))
+                raise InvalidInputError(
+                    f"{self._place} has one name in several spellings, {both}, as when a copy "
+                    "from another system is copied back over a run. Copy the newer run into an "
+                    "empty folder, or move the older spelling out of this one."
+                )
             name = name if name in found else found[0]
         return folder + slash + name
 

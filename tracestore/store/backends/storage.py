@@ -22,11 +22,16 @@ def locate(path: PathLike, storage_options: Options = None) -> Source:
         return folder
     if not folder.exists(""):
         raise RunNotFoundError(f"There is no run at {folder.path}: the path does not exist.")
-    is_zip = folder.is_file and folder.using("", lambda file: file.size() and file.fetch(0, 2))
-    if is_zip != b"PK" or not (archive := ZipSource(folder)).is_run:
+    if not folder.is_file:
         raise RunNotFoundError(
             f"{folder.path} is not a tracestore run or archive: it has no {PRIVATE} folder. If it "
             "is Zarr that has lost that folder, ts.convert takes its draws as they are."
+        )
+    start = folder.using("", lambda file: file.size() and file.fetch(0, 2))
+    if start != b"PK" or not (archive := ZipSource(folder)).is_run:
+        raise RunNotFoundError(
+            f"{folder.path} is not a tracestore run or archive. Unpack a tar file, or a zip of "
+            "several runs, and name one run's folder. ts.convert takes other tools' files."
         )
     return archive
 
@@ -35,6 +40,7 @@ def locate_writable(path: PathLike, storage_options: Options = None) -> Location
     source = locate(path, storage_options)
     if not isinstance(source, Folder):
         raise InvalidInputError(
-            f"{source.path} is an archive, which is read-only. ts.restore makes a run of it."
+            f"{source.path} is an archive, which is read-only. If ts.archive made it, ts.restore "
+            "makes a run of it. Otherwise unzip it."
         )
     return source.path

@@ -14,7 +14,7 @@ from functools import cached_property
 
 from tracestore.errors import DamagedRunError
 from tracestore.store.backends.ranges import Ranges
-from tracestore.store.backends.sources import PRIVATE, CorruptError, Source
+from tracestore.store.backends.sources import PRIVATE, SCRATCH, CorruptError, Source
 from tracestore.store.backends.spellings import Spellings
 
 _HEADER = struct.Struct("<4s22xHH")  # of a member: its mark, and the lengths of what follows
@@ -27,7 +27,7 @@ class ZipSource(Source):
         """`container` has the zip's own path, which is its key ""."""
         self._container, self.path = container, container.path
         self._starts: dict[str, int] = {}
-        self._spellings = Spellings()
+        self._spellings = Spellings(self.path, SCRATCH)
 
     def __reduce__(self) -> tuple[type, tuple[Source]]:
         return type(self), (self._container,)
@@ -88,9 +88,10 @@ def _of_the_run(members: dict[str, zipfile.ZipInfo]) -> dict[str, zipfile.ZipInf
     """The files by their keys. `zip -r` puts the run's own path before them, and lists folders."""
     files = {name: each for name, each in members.items() if not name.endswith("/")}
     tops = {name.partition(f"{PRIVATE}/")[0] for name in files if f"/{PRIVATE}/" in f"/{name}"}
-    depth = min((top.count("/") for top in tops), default=0)
-    outermost = [top for top in tops if top.count("/") == depth]
-    top = outermost[0] if len(outermost) == 1 else ""
+    tops = {top for top in tops if "__MACOSX/" not in top}  # where Finder puts files' attributes
+    top = min(tops, key=len, default="")
+    if not all(each.startswith(top) for each in tops):
+        return {}  # of several runs, none is the one
     return {name.removeprefix(top): each for name, each in files.items() if name.startswith(top)}
 
 

@@ -173,7 +173,8 @@ class StoredArray:
                 else:
                     self.with_shard(position, partial(output.fill, by_axis))
             except CorruptError as error:
-                self._refuse(position, error)
+                last = int(ordered[1][-1]) if self.spec.role == "draws" else None
+                self._refuse(position, error, last)
 
         self.source.each(read_shard, itertools.product(*map(dict.items, axes)))
         for axis, order in enumerate(orders):
@@ -181,7 +182,7 @@ class StoredArray:
                 out = out.take(order, axis)
         return out
 
-    def _refuse(self, position: Position, error: CorruptError) -> NoReturn:
+    def _refuse(self, position: Position, error: CorruptError, last: int | None = None) -> NoReturn:
         is_of_group = self.spec.role not in ("moments", "constant")
         if is_of_group and is_replaced(self.source, self.group, self.uid):
             raise RunReplacedError(
@@ -189,7 +190,7 @@ class StoredArray:
                 "was opened. Open the run again."
             ) from None
         raise DamagedRunError(
-            f"{self.source.path}: {self.describe(position)} cannot be read: {error}. "
+            f"{self.source.path}: {self.describe(position, last)} cannot be read: {error}. "
             "If the run has changed since it was opened, open it again. "
             "Otherwise ts.verify lists the damage, and ts.repair keeps what is sound."
         ) from error
@@ -235,7 +236,7 @@ class StoredArray:
                 fault = error
             if done == end:
                 return
-        raise self.source.too_lively(self.describe(position))
+        raise self.source.too_lively(self.describe(position, needed - 1))
 
     def checked_draws(self, stamp: Stamp, position: Position, needed: int) -> range:
         """The draws in a file. Those below `needed` must be the ones that this reader opened."""
@@ -257,14 +258,16 @@ class StoredArray:
             return get_document(self.source, f"{RECORDS}/{self._slot(position)}", Record.from_json)
         return None
 
-    def describe(self, position: Position) -> str:
+    def describe(self, position: Position, last: int | None = None) -> str:
+        """`last` is the last draw that was asked for, as a shard may reach past the run's end."""
         text = f"{self.group} variable {self.spec.name!r}"
         if self.spec.role == "moments":
             return f"the moments of {self.spec.name!r}, which each commit replaces,"
         if self.spec.role != "draws":
             return text
         chains, draws = self.region(position)[:2]
-        return f"{text}, chain {chains.start}, draws {draws.start} to {draws.stop - 1}"
+        last = draws.stop - 1 if last is None else min(last, draws.stop - 1)
+        return f"{text}, chain {chains.start}, draws {draws.start} to {last}"
 
 
 def draw_arrays(source: Source, manifest: Manifest, records: Records) -> list[StoredArray]:

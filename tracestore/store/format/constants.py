@@ -64,7 +64,7 @@ class ConstantFile(StoredArray):
     def key(self, position: Position = ()) -> str:
         return f"{CONSTANTS}/{self.spec.key}"
 
-    def describe(self, position: Position) -> str:
+    def describe(self, position: Position, last: int | None = None) -> str:
         return f"the frozen values in {self.key()}"
 
 

@@ -98,6 +98,11 @@ class Recording:
                 _warn(f"{settings.path} was started without an identity, so none is checked.")
                 settings = self.settings
             agreement.check_chains(settings, manifest, ledger.chains)
+            # A variable in two spellings is refused now, and not once there are draws to store.
+            probe = folder_at(settings.path)
+            for name, _, group in manifest.phases() if manifest else ():
+                for spec in group.draws:
+                    probe.spelled(f"{name}/{spec.key}")
             ledger.settings = settings
             ledger.claim(manifest, self._replacement)
 

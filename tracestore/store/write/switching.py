@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from tracestore._utils import signals
-from tracestore.errors import ChainBusyError, RunExistsError, TraceError
+from tracestore.errors import ChainBusyError, ReadError, RunExistsError, TraceError
 from tracestore.store.backends import PRIVATE, RUN, Folder
 from tracestore.store.backends.spellings import canonical, restored, without
 from tracestore.store.format.documents import ROOT, copies, put_document, read_text, refuse_newer
@@ -38,6 +38,9 @@ def locked(folder: Folder, *, wait: bool = True) -> Iterator[None]:
 def entered(folder: Folder) -> Iterator[None]:
     """`locked`, at the start of a job: it takes an empty folder, and clears what dead jobs left."""
     found = visible_names(folder)
+    with suppress(ReadError):  # a bucket's keys may allow only what is under the path
+        if not found and folder.is_file:
+            raise RunExistsError(f"{folder.path} is a file. A run is written to a folder.")
     # Asked second: another writer may be starting, and it makes that folder first.
     if found and not folder.is_run:
         raise RunExistsError(
@@ -91,6 +94,8 @@ def switch(
 ) -> str | None:
     """Replace files with all that are staged, under the lock. Return the set-aside folder."""
     added, removed = own_files(stage) if stage else [], list(dict.fromkeys(removed))
+    for key in (*added, *removed):
+        folder.spelled(key)  # which refuses a name in two spellings, while nothing has changed
     vacated = {PRIVATE, *map(_top, removed)}
     for name in {*map(_top, added)} - vacated:
         if folder.within(name).is_file:

@@ -34,20 +34,16 @@ class BucketFolder(Folder):
         self._leases: list[Lease] = []
         self._versions: dict[str, Version | None] = {}  # only of objects that this folder put
 
-    def _stored(self, key: str) -> str:
-        """A key with the prefix, as the bucket spells it."""
-        return self._spellings.of(self.prefix + key, self._entries)
-
     def _entries(self, folder: str) -> list[str]:
         found = self._client.call(lambda store, path: store.list_with_delimiter(path), folder)
         paths = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
         return list(map(_name, paths))
 
     def _call[T](self, request: Request[T], key: str, *, writes: bool = False) -> T:
-        return self._client.call(request, self._stored(key), writes=writes)
+        return self._client.call(request, self.spelled(key), writes=writes)
 
     def open(self, key: str) -> AbstractContextManager[ObjectRanges]:
-        return nullcontext(ObjectRanges(self._client, self._stored(key)))
+        return nullcontext(ObjectRanges(self._client, self.spelled(key)))
 
     def _head(self, key: str) -> Meta | None:
         with suppress(FileNotFoundError):
@@ -58,6 +54,10 @@ class BucketFolder(Folder):
         is_whole_bucket = not self._client.path(self.prefix + key)
         return not is_whole_bucket and self._head(key) is not None
 
+    @property
+    def is_folder(self) -> bool:
+        return not self._client.prefix or self._holds_files("")
+
     def _listing(self, folder: str) -> tuple[list[str], dict[str, Meta]]:
         """The names of a folder's folders, and the metadata of its objects by name."""
         found = self._call(lambda store, path: store.list_with_delimiter(path), folder)
@@ -65,7 +65,7 @@ class BucketFolder(Folder):
         if self._client.service.keeps_empty_folders:
             keys = [f"{folder}/{name}".lstrip("/") for name in folders]
             folders = list(itertools.compress(folders, self.each(self._holds_files, keys)))
-        own = self._client.path(self._stored(folder))  # the object that a console makes for it
+        own = self._client.path(self.spelled(folder))  # the object that a console makes for it
         objects = {_name(meta["path"]): meta for meta in found["objects"] if meta["path"] != own}
         return folders, objects
 
@@ -78,11 +78,11 @@ class BucketFolder(Folder):
         return sorted({*folders, *objects})
 
     def sizes(self, folder: str = "") -> Iterator[tuple[str, int]]:
-        top = self._client.path(self._stored(""))
+        top = self._client.path(self.spelled(""))
         found = self._call(lambda store, path: store.list(path).collect(), folder)
         # Consoles and mounts make an empty object for each folder.
         folders = {meta["path"].rpartition("/")[0] for meta in found}
-        folders.add(self._client.path(self._stored(folder)))
+        folders.add(self._client.path(self.spelled(folder)))
         for meta in found:
             if meta["size"] or meta["path"] not in folders:
                 yield meta["path"].removeprefix(top).lstrip("/"), meta["size"]
@@ -99,7 +99,7 @@ class BucketFolder(Folder):
         return requests.map(function, items)
 
     def put(self, key: str, parts: bytes | Iterable[bytes]) -> None:
-        key = self._stored(key)
+        key = self.spelled(key)
         upload = uploads.Upload(self._client, key, self.sync)
         version = self._versions.pop(key, None)
         if isinstance(parts, Pieces) and (size := parts.size()) > uploads.LARGEST_HELD:
@@ -119,7 +119,7 @@ class BucketFolder(Folder):
         self.put("", LocalFolder(file).pieces(""))
 
     def move(self, key: str, destination: str) -> None:
-        target = self._stored(destination)
+        target = self.spelled(destination)
 
         def copy(store: ObjectStore, path: str) -> None:
             self.sync()  # before each try, as copying and deleting have no condition
@@ -139,7 +139,7 @@ class BucketFolder(Folder):
 
     def _await_copy(self, key: str, destination: str) -> None:
         """obstore does not give a copy's status. One that is pending or has failed is empty."""
-        size = ObjectRanges(self._client, self._stored(key)).size()
+        size = ObjectRanges(self._client, self.spelled(key)).size()
         try:
             tenacity.Retrying(
                 retry=tenacity.retry_if_result(lambda meta: not meta or meta["size"] != size),
@@ -164,7 +164,7 @@ class BucketFolder(Folder):
         Of several requests obstore abandons the rest when one fails. They may still arrive, and
         delete a file that has been put since.
         """
-        stored = list(map(self._stored, keys))
+        stored = list(map(self.spelled, keys))
 
         def delete(store: ObjectStore, _: str) -> bool:
             self.sync()
