@@ -15,7 +15,7 @@ import tracestore as ts
 pytestmark = pytest.mark.filterwarnings("ignore::tracestore.TraceWarning")
 
 KINDS = "plain", "weighted", "unequal", "rounded", "moments"
-_LEAST_DONE = 9  # of the actions, so that raising is no way to pass
+_LEAST_DONE = 10  # of the actions, so that raising is no way to pass
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,15 @@ class User:
         self.tree = ts.open(self.tree, burn=20)
         self.chains = [each[20:] for each in self.chains]
 
+    def reweigh(self):
+        if self.points.name == "weighted_posterior":
+            group = self.rng.choice(["weighted_posterior", "weighted_sample_stats"])
+            logs = self.points["log_weight"] - self.points["x"].astype(float) / 16
+            tree = self.tree.copy()
+            tree[group]["log_weight"] = logs.variable.compute()
+            self.tree = ts.open(tree)
+            self.chains = [replace(c, weights=c.weights * np.exp(-c.x / 16)) for c in self.chains]
+
     def relabel(self):
         def shifted(group):
             return group.assign_coords(chain=group["chain"] + 10) if "chain" in group else group
@@ -111,6 +120,11 @@ class User:
         saved = ts.open(self.path)[name]["y"]
         self.assert_near(found / 2, saved.size)
         self.assert_near(float(saved.mean()) / 2, saved.size)
+        burnt = ts.open(self.path, burn=0.5)
+        if "outdated" not in burnt[name].attrs:
+            y, x = xr.align(burnt[name]["y"], burnt["posterior/x"])
+            assert y.size == burnt[name]["y"].size > 0
+            np.testing.assert_allclose(y, 2 * x)
 
     def convert(self):
         path = self.path if self.rng.random() < 0.5 else next(self.paths)
@@ -164,7 +178,7 @@ class User:
 ACTIONS = [
     *(User.select_draws, User.select_chains, User.burn, User.relabel, User.load),
     *(User.add_variable, User.join, User.resample, User.predict, User.save),
-    *(User.convert, User.archive, User.export),
+    *(User.convert, User.archive, User.export, User.reweigh),
 ]
 
 

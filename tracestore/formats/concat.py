@@ -15,8 +15,9 @@ from tracestore.stats.arviz import plugin
 from tracestore.stats.inputs.draw_set import DrawSet
 from tracestore.store.format.catalog import KINDS
 from tracestore.store.format.provenance import follows_posterior, is_prior
-from tracestore.store.format.schema import POINT, SAMPLE_DIMS
+from tracestore.store.format.schema import MOMENTS_GROUP, SAMPLE_DIMS
 from tracestore.store.read.origins import Origin
+from tracestore.store.read.resamples import called, is_result
 from tracestore.store.read.trees import Groups, in_order_of
 from tracestore.store.read.trees import joined as end_to_end
 from tracestore.store.read.weights import is_points, is_sampled, is_weighted, padded, real_draws
@@ -76,7 +77,8 @@ def concat(runs: Sequence[RunLike], dim: str = "chain") -> xr.DataTree:
             is_everywhere = all(name in groups for groups in everyone)
             if name == "posterior" or (name.endswith("_data") and is_everywhere):
                 raise InvalidInputError(f"The runs differ in {name}: {error}.") from None
-            _warn(f"The group {name!r} is left out: {error}.")
+            group = next(groups[name] for groups in everyone if name in groups)
+            _warn(f"{called(name, group)} is left out: {error}.")
     attrs = xr.merge(
         [xr.Dataset(attrs=source.attrs) for source in sources], combine_attrs="drop_conflicts"
     ).attrs
@@ -101,13 +103,15 @@ def _lengthened(groups: Groups, length: int) -> Groups:
 
 
 def _joined(name: str, everyone: list[Groups], dim: str) -> xr.Dataset:
+    if name == MOMENTS_GROUP and dim == "draw" and everyone[1:]:
+        raise InvalidInputError('moments are of whole chains, and join only with dim="chain"')
     is_first_only = is_prior(name) or (dim == "draw" and not follows_posterior(name))
     parts, offset = [], 0
     for number, groups in enumerate(everyone[: 1 if is_first_only else None]):
         if name not in groups:
             raise InvalidInputError(f"run {number} does not have it")
         group = groups[name]
-        if POINT in group.coords and not is_weighted(group):
+        if is_result(group):
             raise InvalidInputError(f"it was made from the resample of run {number}")
         leader = groups.get(leader_of(name), group)
         numbers = renumbered(group, leader)

@@ -13,7 +13,7 @@ from tracestore.stats.inputs import importance
 from tracestore.stats.inputs.draw_set import DrawSet
 from tracestore.store.format.schema import LOG_WEIGHT, POINT, SAMPLE_DIMS, WEIGHTED
 from tracestore.store.read.origins import Origin
-from tracestore.store.read.resamples import resample_at, systematic
+from tracestore.store.read.resamples import called, is_result, resample_at, systematic
 from tracestore.store.read.trees import build_tree
 from tracestore.store.read.weights import (
     Weights,
@@ -71,6 +71,11 @@ def resample(data: Data, draws: int | None = None, *, random_seed: Any = None) -
     for name, group in groups.items():
         if not is_sampled(name, group):
             result[name] = group
+        elif is_result(group):
+            _warn(
+                f"{called(name, group)} is left out: it was made from the resample in posterior. "
+                f"Compute it from {WEIGHTED}posterior, or from this result."
+            )
         elif (points := _at_points(group, posterior)) is None:
             _warn(f"The group {name!r} is left out: it lacks some draws of the posterior.")
         else:

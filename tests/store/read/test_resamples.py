@@ -272,6 +272,39 @@ def test_results_follow_the_chains_and_the_burn_in_that_are_opened(tmp_path, off
     assert ts.loo(ts.open(run, burn=0.5)).n_samples == ts.open(run, burn=0.5).posterior["x"].size
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_copy_of_a_cut_keeps_its_results(tmp_path, offset):
+    run = wide(tmp_path / "run", [900, 700, 1000], [0, offset, 2 * offset])
+    ts.save(run, "predictions", doubled(run))
+    ts.save(run, "posterior", {"a": -ts.open(run).posterior["x"]}, append=True)
+    for cut in {"burn": 0.3}, {"chains": [2, 0], "burn": 10}:
+        tree = ts.open(run, **cut)
+        x, exact = tree.posterior["x"].values, mean(tree)
+        copy = ts.convert(tree, run, overwrite=True)
+        assert_array_equal(copy.posterior["x"], x)
+        assert_array_equal(copy["predictions/y"], 2 * x)
+        assert_array_equal(copy.posterior["a"], -x)
+        assert mean(run) == pytest.approx(exact)
+    ts.save(run, "bare", {"y": (("chain", "draw"), x)})
+    thinned = ts.open(ts.archive(ts.open(run).isel(draw=slice(0, None, 2)), tmp_path / "thin.zip"))
+    assert_array_equal(thinned["bare/y"], thinned.posterior["x"])
+
+
+def test_messages_name_what_the_user_knows(run, tmp_path):
+    tree = ts.open(run)
+    tree.posterior["é"] = -tree.posterior["x"]
+    for call in ts.resample, lambda tree: ts.concat([tree]):
+        with pytest.warns(TraceWarning, match=r"added to the draws \('é'\).*from the resample"):
+            call(tree)
+    with pytest.raises(KeyError, match="only looks like"):
+        mean(tree, "e\u0301")
+    for number in range(2):
+        with ts.ZarrTrace(tmp_path / str(number), keep={"a": "moments"}).writer() as writer:
+            writer.extend({"x": np.arange(9.0) + number, "a": np.arange(9.0)})
+    with pytest.warns(TraceWarning, match="moments are of whole chains"):
+        ts.concat([tmp_path / "0", tmp_path / "1"], "draw")
+
+
 @pytest.mark.parametrize("cut", [{"burn": 0.5}, {"chains": [0, 2], "burn": 50}])
 def test_a_result_of_a_cut_fits_that_cut(run, cut):
     tree = ts.open(run, **cut)

@@ -28,6 +28,7 @@ from tracestore.store.read.resamples import (
     is_resample_of,
     own_variables,
     resample_of,
+    with_kept_picks,
     with_resamples,
     without_cut_points,
 )
@@ -237,7 +238,8 @@ class DrawSet:
     def as_stored(self) -> tuple[Groups, np.ndarray | None]:
         """The groups with any weights as a stat, and then the length of each chain."""
         if is_weighted(posterior_of(self.groups)):
-            return weights.with_stat_weights(self.points, self.attrs)
+            points = with_kept_picks(self.points, self.groups.get("posterior", xr.Dataset()))
+            return weights.with_stat_weights(points, self.attrs)
         groups = {
             WEIGHTED + name if is_points(name, group) else name: group
             for name, group in self.points.items()

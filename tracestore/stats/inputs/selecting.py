@@ -1,5 +1,6 @@
 """ArviZ's way to choose variables and labels, with errors that say what to do."""
 
+import unicodedata
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -45,6 +46,10 @@ def select(
         names = _var_names(var_names, dataset, filter_vars)
     except KeyError:  # ArviZ's type, with what the user needs to put it right
         known = listed(dataset.data_vars, 50)
+        composed = {unicodedata.normalize("NFC", name): name for name in map(str, dataset)}
+        for asked in map(str, named):
+            if (twin := composed.get(unicodedata.normalize("NFC", asked), asked)) != asked:
+                known += f". {asked!a} only looks like {twin!a}"
         raise KeyError(f"Some of {var_names!r} are not present. There are: {known}.") from None
     if names is not None:
         dataset = dataset[list(dict.fromkeys(names))]

@@ -1,5 +1,7 @@
 """The draws that count equally, which a tree shows beside each weighted group."""
 
+import hashlib
+import math
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import cache
@@ -8,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from tracestore._utils.text import listed
 from tracestore.errors import InvalidInputError, _warn
 from tracestore.store.format.catalog import resample_holder_of
 from tracestore.store.format.provenance import OUTDATED, follows_posterior
@@ -21,6 +24,7 @@ from tracestore.store.read.weights import (
     is_points,
     is_sampled,
     is_weighted,
+    numbers_in_copy,
     real_draws,
     values_by_sample,
 )
@@ -34,7 +38,8 @@ _MOST_THINNING = 100
 _MOST_COMPARED = 16 * 2**20  # bytes of a variable
 _OTHER_RESAMPLE = "it was made from another resample than this posterior"
 # What a resample records of its points, as attributes of `point_id`, so that a change is noticed.
-POINT_COUNT, CHECKSUM, _SPARE_DRAWS = "points", "checksum", "spare_draws"
+POINT_COUNT, _CHECKSUM, _SPARE_DRAWS = "points", "checksum", "spare_draws"
+_KEPT = "kept_picks"  # a digest of them, in a copy whose results give it its resample
 
 
 def systematic(
@@ -115,13 +120,21 @@ def _resample(
 def _recording(resample: xr.Dataset, points: xr.Dataset) -> xr.Dataset:
     record = {
         POINT_COUNT: int(real_draws(points).sum()),
-        CHECKSUM: checksum(points),
+        _CHECKSUM: _checksum(points),
         _SPARE_DRAWS: points.sizes["draw"] - resample.sizes["draw"],
     }
     return resample.assign_coords({POINT: (SAMPLE_DIMS, values_by_sample(resample, POINT), record)})
 
 
-def checksum(points: xr.Dataset) -> float:
+def is_made_from(resample: xr.Dataset, points: xr.Dataset) -> bool:
+    """Whether it was picked from just these points, with these weights."""
+    record = resample[POINT].attrs
+    if record.get(POINT_COUNT) != real_draws(points).sum():
+        return False
+    return math.isclose(record[_CHECKSUM], _checksum(points), rel_tol=1e-11)
+
+
+def _checksum(points: xr.Dataset) -> float:
     """A weighted mean that other weights move, and another order or a common offset does not."""
     weights = Weights.of(points)
     return float(weights.values @ (values_by_sample(points, POINT)[weights.is_real] % 101))
@@ -176,13 +189,59 @@ def with_resamples(groups: Groups) -> Groups:
     for name, group in groups.items():
         plain_name = name.removeprefix(WEIGHTED)
         if plain_name not in groups and is_points(name, group):
-            found[plain_name] = resample_of(group)
+            found[plain_name] = _kept_resample(group, groups)
     shown = found.get("posterior")
     found |= groups
     for name, group in groups.items():
         if shown is not None and is_result(group) and not _has_points_of(group, shown):
             found[name] = _outdated(group)
     return _with_added(found)
+
+
+def _kept_resample(points: xr.Dataset, groups: Groups) -> xr.Dataset:
+    """The picks that a copy's results have kept, or else the usual ones."""
+    for name, result in groups.items():
+        if not is_resampled(name, result):
+            continue
+        numbers, record = values_by_sample(result, POINT), result[POINT].attrs
+        if record.get(_KEPT) == _digest(numbers) and is_made_from(result, points):
+            chains, draws = shared_points(result, points)[1]
+            picks = Picks(chains.reshape(numbers.shape), draws.reshape(numbers.shape))
+            kish = Weights.of(points).kish
+            kept = resample_at(points, picks, result["chain"].values, result["draw"].values, kish)
+            return kept.assign_coords({POINT: (SAMPLE_DIMS, numbers, record)})
+    return resample_of(points)
+
+
+def _digest(numbers: np.ndarray) -> str:
+    return hashlib.blake2s(numbers.astype("<i8").tobytes(), digest_size=8).hexdigest()
+
+
+def with_kept_picks(groups: Groups, resample: xr.Dataset) -> Groups:
+    """`DrawSet.points`, with the results of the `resample` numbered as a copy numbers its draws."""
+    points = groups["posterior"]
+    is_real, chains = real_draws(points), points.get_index("chain")
+    results = {name: group for name, group in groups.items() if is_resampled(name, group)}
+    if not (results and is_resampled("", resample) and is_made_from(resample, points)):
+        return groups
+    if not (chains.is_unique and resample.get_index("draw").is_unique):
+        return groups
+    numbers = numbers_in_copy(is_real)
+    picked_numbers = numbers[shared_points(resample, points)[1]]
+    coords = {
+        "chain": chains[is_real.any(axis=1)].get_indexer(resample.get_index("chain")),
+        "draw": np.arange(resample.sizes["draw"]),
+        POINT: (SAMPLE_DIMS, picked_numbers.reshape(resample.sizes["chain"], -1)),
+    }
+    copied_points = points.assign_coords({POINT: (SAMPLE_DIMS, numbers)})
+    copy = _recording(xr.Dataset(coords=coords), copied_points)
+    copy[POINT].attrs[_KEPT] = _digest(copy[POINT].values)
+    found = dict(groups)
+    for name, group in results.items():
+        if _has_points_of(group, resample):
+            places = {d: resample.get_index(d).get_indexer(group[d].values) for d in SAMPLE_DIMS}
+            found[name] = group.assign_coords(copy.isel(places).coords)
+    return found
 
 
 def is_result(group: xr.Dataset) -> bool:
@@ -213,6 +272,13 @@ def without_resamples(groups: Groups) -> Groups:
         if is_weighted(points) and is_resample_of(resample, points):
             found[name] = resample[own_variables(resample, points)]
     return found
+
+
+def called(name: str, group: xr.Dataset) -> str:
+    """A group in a message. Users do not know the one that holds what they have added."""
+    if name.endswith("-added"):
+        return f"What was added to the draws ({listed(group.data_vars)})"
+    return f"The group {name!r}"
 
 
 def is_resampled(name: str, group: xr.Dataset) -> bool:

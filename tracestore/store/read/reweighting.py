@@ -1,7 +1,5 @@
 """New weights that a user has given a tree's points or their stats, which the rest must follow."""
 
-import math
-
 import numpy as np
 import xarray as xr
 
@@ -9,11 +7,10 @@ from tracestore.errors import InvalidInputError, _warn
 from tracestore.store.format.catalog import resample_holder_of
 from tracestore.store.format.schema import LOG_WEIGHT, POINT, SAMPLE_DIMS, WEIGHTED
 from tracestore.store.read.resamples import (
-    CHECKSUM,
     POINT_COUNT,
-    checksum,
     has_resample,
     has_results,
+    is_made_from,
     shared_points,
     with_resamples,
     without_resamples,
@@ -31,7 +28,7 @@ def reweighted(groups: Groups) -> Groups:
         return groups
     record = groups["posterior"][POINT].attrs if has_resample(groups) else {}
     is_old = {
-        name: math.isclose(checksum(group), record[CHECKSUM], rel_tol=1e-11)
+        name: is_made_from(groups["posterior"], group)
         for name, group in weighted.items()
         if real_draws(group).sum() == record.get(POINT_COUNT)  # after a cut there is no telling
     }

@@ -148,6 +148,12 @@ def with_ends(group: xr.Dataset, is_real: np.ndarray) -> xr.Dataset:
     return group.assign_coords(coords)
 
 
+def numbers_in_copy(is_real: np.ndarray) -> np.ndarray:
+    """Of the points, once the chains that have draws and their draws are counted from 0."""
+    chains, draws = np.cumsum(is_real.any(axis=1)) - 1, np.cumsum(is_real, axis=1) - 1
+    return np.where(is_real, chains[:, None] * _POINTS_A_CHAIN + draws, -1)
+
+
 def _numbers(group: xr.Dataset, dim: str) -> np.ndarray:
     labels = group.get_index(dim)
     are_numbers = labels.dtype.kind == "i" and labels.is_unique and (labels >= 0).all()
