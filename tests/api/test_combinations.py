@@ -123,7 +123,7 @@ class User:
         burnt = ts.open(self.path, burn=0.5)
         if "outdated" not in burnt[name].attrs:
             y, x = xr.align(burnt[name]["y"], burnt["posterior/x"])
-            assert y.size == burnt[name]["y"].size > 0
+            assert burnt[name]["y"].size > saved.size / 4
             np.testing.assert_allclose(y, 2 * x)
 
     def convert(self):
