@@ -357,6 +357,13 @@ def test_a_posterior_that_alone_has_lost_its_end_is_taken_as_it_is(run, tmp_path
             ts.open(tree, burn=5)
 
 
+def test_a_group_that_is_set_as_an_attribute_counts(run):
+    for tree in ts.open(run), ts.resample(run):
+        for cut in tree.posterior.isel(draw=slice(50)), tree.posterior.dataset.isel(draw=slice(9)):
+            tree.posterior = cut
+            assert mean(tree, "step") == pytest.approx(float(cut["step"].mean()))
+
+
 def test_the_command_says_how_to_renew_a_result(run, capsys):
     ts.save(run, "posterior", {"a": -ts.open(run).posterior["x"]}, append=True)
     with ts.ZarrTrace(run, chains=3, resume=True).writer(1) as writer:

@@ -45,10 +45,14 @@ def groups_of(tree: xr.DataTree) -> Groups:
     """Each node that has variables, with its path as its name. A lone node may be a posterior."""
     if tree.is_leaf:
         return {tree.name or "posterior": tree.to_dataset().copy()} if tree.data_vars else {}
-    nodes = (pair for pair in tree.subtree_with_keys if pair[1] is not tree)
+    nodes = {path: node for path, node in tree.subtree_with_keys if node is not tree}
+    # After `tree.posterior = ...`, xarray shows that in front of the node, which it leaves alone.
+    for name, shown in vars(tree).items():
+        if name in nodes and isinstance(shown, xr.Dataset | xr.DataTree):
+            nodes[name] = xr.DataTree(shown) if isinstance(shown, xr.Dataset) else shown
     return {
         path.replace("/", "_"): node.to_dataset().copy()
-        for path, node in nodes
+        for path, node in nodes.items()
         if node.data_vars or POINT in node.coords or (path == "posterior" and "draw" in node.dims)
     }
 
