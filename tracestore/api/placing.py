@@ -22,7 +22,7 @@ from tracestore.store.read.lazy import selection_of
 from tracestore.store.read.origins import origin_of
 from tracestore.store.read.picking import is_picked_from
 from tracestore.store.read.reader import Snapshot, read_snapshot
-from tracestore.store.read.resamples import is_resampled, without_resamples
+from tracestore.store.read.resampled_groups import is_resampled, without_resamples
 from tracestore.store.read.reweighting import STATS, have_same_weights
 from tracestore.store.read.trees import Groups, groups_of, in_order_of
 from tracestore.store.read.weights import POINTS, is_points, is_sampled, is_weighted, posterior_of

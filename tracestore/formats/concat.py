@@ -17,7 +17,7 @@ from tracestore.store.format.catalog import KINDS
 from tracestore.store.format.provenance import follows_posterior, is_prior
 from tracestore.store.format.schema import MOMENTS_GROUP, SAMPLE_DIMS
 from tracestore.store.read.origins import Origin
-from tracestore.store.read.resamples import called, is_result
+from tracestore.store.read.resampled_groups import called, is_result
 from tracestore.store.read.trees import Groups, in_order_of
 from tracestore.store.read.trees import joined as end_to_end
 from tracestore.store.read.weights import is_points, is_sampled, is_weighted, padded, real_draws

@@ -13,7 +13,8 @@ from tracestore.stats.inputs import importance
 from tracestore.stats.inputs.draw_set import DrawSet
 from tracestore.store.format.schema import LOG_WEIGHT, POINT, SAMPLE_DIMS, WEIGHTED
 from tracestore.store.read.origins import Origin
-from tracestore.store.read.resamples import called, is_result, resample_at, systematic
+from tracestore.store.read.resampled_groups import called, is_result
+from tracestore.store.read.resamples import resample_at, systematic
 from tracestore.store.read.trees import build_tree
 from tracestore.store.read.weights import (
     Weights,

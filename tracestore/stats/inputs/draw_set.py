@@ -22,16 +22,16 @@ from tracestore.store.read.cutting import shown_tree, without_burn_in
 from tracestore.store.read.lazy import is_constant
 from tracestore.store.read.origins import MODEL, Origin, origin_of
 from tracestore.store.read.reader import open_groups
-from tracestore.store.read.resamples import (
+from tracestore.store.read.resampled_groups import (
     has_resample,
     has_results,
     is_resample_of,
     own_variables,
-    resample_of,
     with_kept_picks,
     with_resamples,
     without_cut_points,
 )
+from tracestore.store.read.resamples import resample_of
 from tracestore.store.read.reweighting import reweighted
 from tracestore.store.read.trees import Groups, groups_of
 from tracestore.store.read.weights import POINTS, is_points, is_weighted, posterior_of

@@ -13,7 +13,12 @@ from tracestore.store.format.provenance import follows_posterior
 from tracestore.store.format.schema import POINT, SAMPLE_DIMS
 from tracestore.store.read import weights
 from tracestore.store.read.lazy import as_key
-from tracestore.store.read.resamples import has_resample, is_result, refitted, without_cut_points
+from tracestore.store.read.resampled_groups import (
+    has_resample,
+    is_result,
+    refitted,
+    without_cut_points,
+)
 from tracestore.store.read.reweighting import reweighted
 from tracestore.store.read.trees import Groups, TreeWithSlashes, build_tree
 

@@ -44,14 +44,14 @@ from tracestore.store.read.cutting import shown_tree, without_burn_in
 from tracestore.store.read.lazy import lazy_view, on_demand
 from tracestore.store.read.moments_group import are_few, moments_group
 from tracestore.store.read.origins import Origin, model_of
-from tracestore.store.read.resamples import (
-    POOLED,
+from tracestore.store.read.resampled_groups import (
     has_resample,
     has_results,
     is_result,
     refitted,
     with_resamples,
 )
+from tracestore.store.read.resamples import POOLED
 from tracestore.store.read.trees import Groups
 from tracestore.store.read.weights import padded, with_coordinate_weights
 

@@ -6,15 +6,14 @@ import xarray as xr
 from tracestore.errors import InvalidInputError, _warn
 from tracestore.store.format.catalog import resample_holder_of
 from tracestore.store.format.schema import LOG_WEIGHT, POINT, SAMPLE_DIMS, WEIGHTED
-from tracestore.store.read.resamples import (
-    POINT_COUNT,
+from tracestore.store.read.resampled_groups import (
     has_resample,
     has_results,
-    is_made_from,
     shared_points,
     with_resamples,
     without_resamples,
 )
+from tracestore.store.read.resamples import POINT_COUNT, is_made_from
 from tracestore.store.read.trees import Groups
 from tracestore.store.read.weights import POINTS, is_points, real_draws, values_by_sample
 
