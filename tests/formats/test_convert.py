@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -174,3 +175,11 @@ def test_emcees_file_whole_and_killed(tmp_path):
         )
     with pytest.raises(InvalidInputError, match="runs/first fit"):
         ts.convert(tmp_path / "whole.h5", tmp_path / "c", group="mcmc")
+
+
+@pytest.mark.parametrize("packing", ["tar", "gztar", "bztar", "xztar"])
+def test_a_packed_file_is_not_taken_for_text(tmp_path, packing):
+    (tmp_path / "draws.csv").write_text("mu\n0.5\n0.7\n")
+    packed = shutil.make_archive(tmp_path / "draws", packing, tmp_path, "draws.csv")
+    with pytest.raises(InvalidInputError, match="Unpack it first"):
+        ts.convert(packed, tmp_path / "run")

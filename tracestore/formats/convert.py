@@ -42,6 +42,7 @@ from tracestore.store.backends.storage import folder_at, locate
 _UNREAD = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV."),
     **dict.fromkeys((".rds", ".rdata", ".rda"), "In R, use write.csv(posterior::as_draws_df(x))."),
+    **dict.fromkeys((".tar", ".tar.gz", ".tgz", ".bz2", ".xz", ".zst", ".7z"), "Unpack it first."),
 }
 
 
@@ -212,8 +213,9 @@ def _start_of(file: Path) -> bytes:
 
 def _is_rows(file: Path) -> bool:
     """Whether it is text, Parquet or Feather."""
-    if remedy := _UNREAD.get(file.suffix.lower()):
-        raise InvalidInputError(f"{file} is not in a format that can be imported. {remedy}")
+    for ending, remedy in _UNREAD.items():
+        if file.name.lower().endswith(ending):
+            raise InvalidInputError(f"{file} is not in a format that can be imported. {remedy}")
     if file.is_dir() or file.suffix == SUFFIX or h5py.is_hdf5(file):
         return False
     return _start_of(file) not in (b"PK\x03\x04", b"CDF\x01", b"CDF\x02")
