@@ -1,6 +1,7 @@
 """The default budget follows the cores, within what the process may use."""
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
@@ -44,3 +45,11 @@ def test_the_tightest_limit_is_found(tmp_path, groups, files, data):
 def test_a_block_that_has_room_for_a_short_last_chunk_takes_it(most, expected):
     variable = xr.Variable(("draw", "x"), np.zeros((4, 25))).chunk({"x": 10})
     assert blocks.Geometry(variable, ["draw"]).block_shape(most) == {"x": expected}
+
+
+def test_a_block_over_many_files_gets_most_of_a_workers_share():
+    shape, share = (4, 1000, 1_000_000), 250_000_000
+    draws = da.zeros(shape, dtype="float32", chunks=(1, 6, 2000))
+    geometry = blocks.Geometry(xr.Variable(("chain", "draw", "x"), draws), ["chain", "draw"])
+    parameters = geometry.parameters_within(share)
+    assert 0.85 * share < 3 * 4 * geometry.samples * parameters < share  # held three times

@@ -89,9 +89,11 @@ class Geometry:
 
     def batch_within(self, share: int) -> int:
         """Values for a call of the kernels. Large calls are faster, but a whole column comes first:
-        each part of a cut one decodes or computes its chunks again.
+        each part of a cut one decodes or computes its chunks again. So does a wide block over many
+        files, as each block reads the index of each file.
         """
-        spare = share - self._held * self.column * self.samples
+        wide = min(self._held * self.efficient_bytes // self.itemsize, share * 7 // 8)
+        spare = share - max(self._held * self.column * self.samples, wide)
         return max(_LEAST_BATCH, min(BATCH_VALUES, spare // _SCRATCH_BYTES))
 
     def parameters_within(self, share: int) -> int:
