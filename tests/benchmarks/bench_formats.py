@@ -95,6 +95,7 @@ def stansummary():
 def import_growth(file, memory="64MB"):
     from tracestore.formats.convert import import_run
 
+    shutil.rmtree(f"{file}.run", ignore_errors=True)
     baseline = reset_peak_rss()
     import_run(file, f"{file}.run", None, False, memory, False)
     return peak_rss() - baseline
@@ -165,7 +166,8 @@ def tables(folder):
             csv.write_csv(pa.table(frame), file)
         else:
             getattr(frame, f"to_{kind}")(file)
-        return isolated(import_growth, str(file), "16MB")
+        # What the allocators keep differs by a fifth from one process to the next.
+        return np.median([isolated(import_growth, str(file), "16MB") for _ in range(3)])
 
     for kind in ("csv", "parquet", "feather"):
         short, long = growth(kind, 80_000), growth(kind, 800_000)

@@ -80,7 +80,8 @@ def _joined(strips: Iterator[Batches], count: int, schema: pa.Schema, scratch: P
             places.append(spill.tell())
             for batch in strip:
                 plain = pa.record_batch([*map(_plain, batch.columns)], batch.schema.names)
-                schemas[number], body = plain.schema, plain.serialize()
+                # Arrow's own allocator would hold on to tens of megabytes of these.
+                schemas[number], body = plain.schema, plain.serialize(pa.system_memory_pool())
                 spill.write(len(body).to_bytes(8))
                 spill.write(body)
             pa.default_memory_pool().release_unused()
