@@ -97,9 +97,9 @@ class MCMC(numpyro.infer.MCMC):
             postprocess_fn=postprocess_fn,
             chain_method=chain_method,
             progress_bar=progress_bar,
-            progress_rate=progress_rate,
             jit_model_args=jit_model_args,
         )
+        self.progress_rate = progress_rate  # not an argument of NumPyro 0.19
         check_counts(trace, chain_batch=(chain_batch, 1), num_chains=(self.num_chains, 1))
         if chain_batch and (self.chain_method != "vectorized" or sampler.is_ensemble_kernel):
             raise InvalidInputError(
