@@ -26,7 +26,7 @@ from tracestore._utils.tensors import (
 from tracestore._utils.trees import children_of, registered
 from tracestore.errors import InvalidInputError
 
-type FileOf = Callable[[PyTree, bool, PyTree], str | None]
+type FileOf = Callable[[PyTree, bool], str | None]
 
 # The factories of a `defaultdict` that a checkpoint can name.
 FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set)}
@@ -77,7 +77,7 @@ class PlainState:
     Args:
         is_copied: Whether it must outlast later changes to the state.
         file_of: Gives the name of the file that has a tensor's values, if one does. It is told
-            whether the tensor is frozen, and of the parameter or `DTensor` that it belongs to.
+            whether the tensor is frozen.
 
     Attributes:
         given: The state as it came.
@@ -184,7 +184,7 @@ class PlainState:
         piece = tensor.detach().to_local() if spread else tensor.detach()
         owner: PyTree = self._weights.get(id(tensor), tensor)
         is_frozen = owner is not tensor and not owner.requires_grad
-        values: PyTree = None if owner.requires_grad else self._file_of(piece, is_frozen, owner)
+        values: PyTree = None if owner.requires_grad else self._file_of(piece, is_frozen)
         if values is None and piece.is_cuda:  # torch uses pinned memory again once it is let go
             values = torch.empty_like(piece, device="cpu", pin_memory=True).copy_(piece)
         elif values is None and spread:

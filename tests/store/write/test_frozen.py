@@ -1,6 +1,7 @@
 """Frozen and tied weights are stored once, read as any others, and noticed when they change."""
 
 import copy
+import os
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from numpy.testing import assert_array_equal
 import tracestore as ts
 from tests.support import require
 from tracestore.errors import DamagedRunError, InvalidInputError, TraceWarning
+from tracestore.store.write import frozen
 
 torch = require("torch")
 nn = torch.nn
@@ -105,32 +107,108 @@ CHANGES = {
     "all through data": lambda layer: layer.weight.data.mul_(2),
     "one through data": lambda layer: layer.weight.data[5, 7].add_(1),
     "one through numpy": lambda layer: np.add.at(layer.weight.numpy(), (5, 7), 1),
+    "two signs through data": lambda layer: layer.weight.data[5, 7:9].neg_(),
     "new memory": lambda layer: setattr(layer.weight, "data", layer.weight + 1),
     "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight + 1, False)),
     "thawed": lambda layer: layer.requires_grad_(True),
 }
 
 
-@pytest.mark.parametrize("width", [300, 1500])
-@pytest.mark.parametrize("how", CHANGES)
-def test_a_frozen_weight_that_changes_is_stored_or_refused(run, how, width):
+def held(memory, folder, width=1500):
+    """A network whose frozen weights lie in this kind of memory."""
     model = network(width)
+    weight = model[0].weight
+    if memory == "shared":
+        model.share_memory()
+    elif memory != "own":
+        np.save(folder / "base.npy", weight.numpy())
+        mode = {"private file": "c", "shared file": "r+"}[memory]
+        weight.data = torch.from_numpy(np.load(folder / "base.npy", mmap_mode=mode))
+    return model
 
-    def job():
-        with ts.ZarrTrace(run).writer() as writer:
-            history.extend(sample(writer, model, 2))
-            writer.commit()
-            history.extend(sample(writer, model, 5, lambda n: n == 3 and CHANGES[how](model[0])))
 
-    history = []
-    if width == 1500 and how.startswith("one"):  # which no sample of so many values finds
-        with pytest.raises(InvalidInputError, match=r"frozen '0\.weight' were changed through"):
-            job()
-        del history[2:]
-    else:
-        job()
-        assert not np.array_equal(history[0]["0.weight"], history[4]["0.weight"])
+MEMORIES = ["own", "shared", "private file", "shared file"]
+
+
+@pytest.mark.parametrize("memory", ["own", "private file"])
+@pytest.mark.parametrize("how", CHANGES)
+def test_a_frozen_weight_that_changes_is_stored(run, tmp_path, how, memory):
+    model = held(memory, tmp_path)
+    with ts.ZarrTrace(run).writer() as writer:
+        history = sample(writer, model, 2)
+        writer.commit()
+        history += sample(writer, model, 5, lambda n: n == 3 and CHANGES[how](model[0]))
+    assert not np.array_equal(history[0]["0.weight"], history[4]["0.weight"])
     assert_holds(run, history)
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.parametrize("place", [(0, 0), (700, 3), (-1, -1)])
+def test_one_value_that_changes_for_one_draw_is_stored(run, tmp_path, memory, place):
+    model = held(memory, tmp_path)
+    view = model[0].weight.numpy()  # older than the writer, so torch sees nothing at all
+
+    def flip(draw):
+        if draw in (2, 3):
+            view[place] *= -1
+
+    with ts.ZarrTrace(run).writer() as writer:
+        history = sample(writer, model, 5, flip, state=model)
+        view[place] = 7
+        writer.commit(state=model)
+    assert_holds(run, history)
+    assert history[2]["0.weight"][place] == -history[4]["0.weight"][place] != 0
+    with ts.ZarrTrace(run, resume=True).writer() as writer:
+        assert writer.state["0.weight"][place] == 7
+
+
+@pytest.mark.parametrize("how", ["rewritten", "replaced", "deleted", "moved to shared memory"])
+def test_mapped_weights_are_followed_whatever_becomes_of_their_file(run, tmp_path, how):
+    model, file = held("private file", tmp_path), tmp_path / "base.npy"
+
+    def change(draw):
+        if draw == 2 and how == "rewritten":
+            with file.open("r+b") as opened:
+                opened.seek(-4, os.SEEK_END)
+                opened.write(np.float32(7).tobytes())
+        elif draw == 2 and how == "moved to shared memory":
+            model.share_memory()
+        elif draw == 2:
+            file.unlink()
+            if how == "replaced":
+                np.save(file, np.zeros((1500, 1500), "f4"))
+        elif draw == 4:
+            model[0].weight.data[5, 7] += 1
+
+    with ts.ZarrTrace(run).writer() as writer:
+        history = sample(writer, model, 6, change)
+    assert_holds(run, history)
+
+
+@pytest.mark.skipif(not os.access("/proc/self/pagemap", os.R_OK), reason="needs Linux's page map")
+def test_weights_that_are_mapped_by_safetensors_are_read_only_for_the_first_draw(
+    run, tmp_path, monkeypatch
+):
+    model, read, checksum = network(1500), [], frozen._checksum
+    require("safetensors.torch").save_file({"weight": model[0].weight}, tmp_path / "base")
+    model[0].weight.data = require("safetensors.torch").load_file(tmp_path / "base")["weight"]
+    monkeypatch.setattr(frozen, "_checksum", lambda x: read.append(x.nbytes) or checksum(x))
+    with ts.ZarrTrace(run).writer() as writer:
+        history = sample(writer, model, 5, state=model)
+    assert read.count(model[0].weight.nbytes) == 1
+    assert_holds(run, history)
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32])
+def test_the_sums_for_a_device_notice_swaps_and_pairs_of_signs(dtype):
+    generator = torch.Generator().manual_seed(0)
+    bits = torch.randperm(5000, generator=generator).to(dtype)
+    for pair in [[0, 1], [3, 3 + 1021], [17, 4999], [4998, 4999]]:
+        swapped, negated = bits.clone(), bits.clone()
+        swapped[pair] = bits[pair[::-1]]
+        negated[pair] ^= torch.iinfo(dtype).min
+        assert not frozen._sums(swapped).equal(frozen._sums(bits))
+        assert not frozen._sums(negated).equal(frozen._sums(bits))
 
 
 def test_a_thawed_weight_is_stored_whatever_moves_it(run):

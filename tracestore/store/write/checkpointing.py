@@ -47,13 +47,12 @@ class Checkpointing:
         with self._frozen.taking("state"):
             return PlainState(state, is_copied=is_copied, file_of=self._file_of)
 
-    def _file_of(self, tensor: PyTree, is_frozen: bool, owner: PyTree) -> str | None:
+    def _file_of(self, tensor: PyTree, is_frozen: bool) -> str | None:
         """Only the first state adds files. An average of weights is frozen too, and yet moves."""
         if type(tensor) is not sys.modules["torch"].Tensor or tensor.is_meta:
             return None
         if is_frozen and not self._is_proved and tensor.numel() >= LARGE_TENSOR:
-            dtype = numpy_type(tensor.dtype).name
-            return self._frozen.name(tensor, "weights in the state", dtype, owner)
+            return self._frozen.name(tensor, numpy_type(tensor.dtype).name)
         return self._frozen.known_name(tensor)
 
     def take(self, state: PyTree, pipeline: Pipeline) -> None:

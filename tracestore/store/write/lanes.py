@@ -40,8 +40,7 @@ class Lane(NamedTuple):
         """What goes into the buffer, as (chain, draw, ...)."""
         spec = self.spec
         if spec.constant:
-            label, dtype = repr(spec.name), spec.constant["dtype"]
-            names = [frozen.name(x, label, dtype, leaf.given) for x in leaf.draws(self.region)]
+            names = [frozen.name(x, spec.constant["dtype"]) for x in leaf.draws(self.region)]
             numbers = np.broadcast_to([*map(number_in, names)], math.prod(leaf.shape[:2]))
             return numbers.reshape(*leaf.shape[:2], *map(len, self.stored))
         block = leaf.block(self.region)

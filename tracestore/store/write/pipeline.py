@@ -22,7 +22,6 @@ from tracestore.store.format.records import Counts, Tail
 from tracestore.store.format.values import pack
 from tracestore.store.write.base import Base
 from tracestore.store.write.buffers import Buffer, Shards, Track
-from tracestore.store.write.frozen import Frozen
 from tracestore.store.write.intake.rows import NO_MOULDS
 from tracestore.store.write.lanes import Lane
 from tracestore.store.write.ledger import Ledger
@@ -40,8 +39,8 @@ class Pipeline:
         awaits_state: Whether draws are being added whose state is about to follow.
     """
 
-    def __init__(self, ledger: Ledger, frozen: Frozen, base: Base) -> None:
-        self._ledger, self._frozen, self._base = ledger, frozen, base
+    def __init__(self, ledger: Ledger, base: Base) -> None:
+        self._ledger, self._base = ledger, base
         self.is_started = self.awaits_state = False
         self.failure: BaseException | None = None
         self.warmup: bool | None = None
@@ -209,7 +208,6 @@ class Pipeline:
                 if self._tallies and draws in needed:
                     editions.append(write_edition(ledger, draws, parts))
             if counts != ledger.record.counts or checkpoint or attrs or ending:
-                self._frozen.audit()
                 ledger.commit(
                     checkpoint,
                     checkpoint_counts=marked,

@@ -43,7 +43,7 @@ class Writer:
         self._frozen, self._base = Frozen(ledger.put_constant), Base(identity or {})
         self._feeder = Feeder(ledger, self._frozen, self._base, isinstance(chain, range))
         self._states = Checkpointing(ledger, self._frozen, self._base)
-        self._pipeline = Pipeline(ledger, self._frozen, self._base)
+        self._pipeline = Pipeline(ledger, self._base)
         self._turn = threading.RLock()
         self._closed = self._has_raised = False
         self._attrs: dict[str, object] = {}
@@ -315,7 +315,7 @@ class Writer:
         """Stop and free the pipeline. The new one is idle, and counts on from `start`."""
         self._pipeline.stop()
         old, self._ledger.start = self._pipeline, start
-        self._pipeline = Pipeline(self._ledger, self._frozen, self._base)
+        self._pipeline = Pipeline(self._ledger, self._base)
         self._states.unasked = None
         old.release()
 
@@ -372,7 +372,7 @@ class Writer:
     def _disown(self) -> None:
         """Close the writer in a forked child, which has neither the lock nor the threads."""
         self._closed, self._turn = True, threading.RLock()
-        self._pipeline = Pipeline(self._ledger, self._frozen, self._base)
+        self._pipeline = Pipeline(self._ledger, self._base)
         self._ledger.disown()
 
     def _check_open(self) -> None:
