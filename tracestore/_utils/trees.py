@@ -110,7 +110,8 @@ def walk(
     model object, whatever is neither an array nor a number is left out, such as a function.
     """
     is_row = type(tree) in (list, tuple) and all(isinstance(item, Number) for item in tree)
-    if is_row or children_of(tree) is None:
+    is_module = is_torch(tree, "nn.Module")  # whose children take long to list
+    if is_row or (not is_module and children_of(tree) is None):
         raise InvalidInputError(
             "Expected a dict from names to values, a torch module or a registered pytree, not a "
             f"{type(tree).__name__}."

@@ -41,7 +41,7 @@ class Lane(NamedTuple):
         spec = self.spec
         if spec.constant:
             names = [frozen.name(x, spec.constant["dtype"]) for x in leaf.draws(self.region)]
-            numbers = np.broadcast_to([*map(number_in, names)], math.prod(leaf.shape[:2]))
+            numbers = np.full(math.prod(leaf.shape[:2]), [*map(number_in, names)])
             return numbers.reshape(*leaf.shape[:2], *map(len, self.stored))
         block = leaf.block(self.region)
         return narrowed(spec.name, to_numpy(block), np.dtype(spec.dtype)) if spec.given else block
