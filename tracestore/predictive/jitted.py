@@ -181,8 +181,8 @@ class JaxEvaluator(Evaluator):
                     cut = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=width)
                     made = jax.vmap(one)(*jax.tree.map(cut, (inputs, keys)))
                 if is_summed:
-                    counts = start + jnp.arange(width) < count
-                    return {name: _added(results[name], made[name], counts) for name in made}
+                    real = jnp.minimum(count - start, width)
+                    return {name: _added(results[name], made[name], real) for name in made}
                 update = jax.lax.dynamic_update_slice_in_dim
                 return {n: update(x, made[n].astype(x.dtype), start, 0) for n, x in results.items()}
 
@@ -231,8 +231,14 @@ class JaxEvaluator(Evaluator):
         return compiled_once(self._fingerprint, options, build, remedy)(*arguments)
 
 
-def _added(total: jax.Array, values: jax.Array, counts: jax.Array) -> jax.Array:
-    """In float64, whatever the function's own precision, so that no budget shows in a mean."""
-    counts = counts.reshape(-1, *[1] * total.ndim)
+def _added(total: jax.Array, values: jax.Array, count: jax.Array) -> jax.Array:
+    """Add the first `count` values in float64, so that no budget shows in a mean."""
+
+    def add_row(row: jax.Array, total: jax.Array) -> jax.Array:
+        return total + values[row].astype(np.float64)
+
     with jax.enable_x64(True):
-        return total + jnp.where(counts, values.astype(np.float64), 0).sum(0)
+        if len(values) > 1 and jax.default_backend() == "cpu":  # where a loop beats XLA's sum
+            return jax.lax.fori_loop(jnp.zeros_like(count), count, add_row, total)
+        is_real = jnp.arange(len(values)).reshape(-1, *[1] * total.ndim) < count
+        return total + jnp.where(is_real, values.astype(np.float64), 0).sum(0)
