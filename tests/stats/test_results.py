@@ -176,6 +176,14 @@ def test_no_chunk_is_made_twice_at_a_budget_that_holds_a_column_of_them(megabyte
     assert sum(made) == lazy.size
 
 
+def test_the_measures_of_a_short_wide_run_fit_the_budget(tmp_path):
+    tree = write(tmp_path, {"x": np.random.default_rng(0).standard_normal((1, 8, 400_000), "f4")})
+    ts.summary(tree, coords={"x_dim_0": [0]})
+    found = []
+    peak = peak_allocation(lambda: found.append(ts.summary(tree, fmt="xarray", memory="32MB")))
+    assert peak - found[0].nbytes < 32e6
+
+
 def test_the_plugin_leaves_in_memory_calls_alone(path):
     az.rcParams["stats.module"] = "base"
     tree = az.from_dict({"posterior": {"x": np.random.default_rng(0).normal(size=(2, 50, 3))}})

@@ -21,6 +21,8 @@ _ONE_SD = (0.1586553, 0.8413447)
 # The series whose mixing an R-hat or ESS method measures, if that is not the draws themselves.
 _KINDS = {"bulk": SCORES, "z_scale": SCORES, "folded": FOLDED, "sd": SQUARES}
 _WORTH_THREADS = 1 << 19  # draws of one parameter
+# Parameters at a time. In a short run their measures take more room than their draws.
+_MOST_DIGESTED = 1 << 13
 
 # glibc keeps freed memory only up to twice the largest block that it has seen freed, of 32 MiB at
 # most (mallopt(3)). Without this one, never touched, each batch would map its working space anew.
@@ -39,8 +41,22 @@ def evaluate(
     Little Python runs for each such batch, as that holds the interpreter lock. A very long series
     is shared among the `threads`.
     """
-    chains, length, parameters = block.shape
+    parameters = block.shape[2]
     result = np.empty((sum(statistic.width for statistic in statistics), parameters))
+    for start in range(0, parameters, _MOST_DIGESTED):
+        part = slice(start, start + _MOST_DIGESTED)
+        _fill(result[:, part], statistics, block[:, :, part], batch_values, threads)
+    return result
+
+
+def _fill(
+    result: np.ndarray,
+    statistics: Sequence[Statistic],
+    block: np.ndarray,
+    batch_values: int,
+    threads: int,
+) -> None:
+    chains, length, parameters = block.shape
     precision = np.float32 if block.dtype.kind == "f" and block.itemsize <= 4 else np.float64
     if any(each.name == "weighted" for each in statistics):  # its many passes must fit a cache
         batch_values = min(batch_values, BATCH_VALUES // 4)
@@ -69,7 +85,6 @@ def evaluate(
             del values, draws  # so that the next batch takes their place in the cache
         for estimator, target in by_digest:
             target[:] = estimator(digest)
-    return result
 
 
 def _needs_all_draws(statistic: Statistic) -> bool:
