@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tracestore as ts
 from tests.stats.examples import write
-from tests.support import bytes_read, compiles, peak_allocation, run_python
+from tests.support import bytes_read, compiles, peak_allocation, require, run_python
 from tracestore.errors import InvalidInputError, RunExistsError, TraceWarning
 
 X = np.linspace(-1, 1, 5000, dtype=np.float32)
@@ -328,3 +328,29 @@ def test_what_32_bits_would_spoil_is_refused_and_right_in_64(tmp_path, values):
     with jax.enable_x64(True):
         wide = of_draws()
     assert (wide.values[0] == values - values[0]).all()
+
+
+@pytest.mark.parametrize("memory", ["256MB", "100kB", "10kB"])
+def test_whether_32_bits_will_do_depends_on_no_budget(tmp_path, memory):
+    steps, wide = np.arange(40.0).reshape(2, 20), np.zeros((2, 20, 1024), "f4")
+    tree = write(tmp_path, {"fits": 1e6 + steps, "spoilt": 1e6 + steps / 100, "wide": wide})
+
+    def predict(name):
+        return ts.predict(tree, lambda _, d: d[name] + d["wide"], memory=memory)["x"].values
+
+    assert_array_equal(predict("fits")[..., 0], 1e6 + steps)
+    with pytest.raises(ts.TraceError, match="cannot hold"):
+        predict("spoilt")
+
+
+@pytest.mark.parametrize("backend", ["jax", "numpy", "torch"])
+def test_large_observations_that_change_after_the_call_are_refused(tmp_path, backend):
+    x = np.ones((6151, 1024), "f4")
+    given = require("torch").from_numpy(x) if backend == "torch" else x[:, ::-1]
+    tree = write(tmp_path, {"b": np.ones((1, 3, 1024), "f4")})
+    lazy = ts.predict(tree, lambda _, d, x: x @ d["b"], observations=given, backend=backend)["x"]
+    assert (lazy.values == 1024).all()
+    x[5, 7] = 2
+    for result in (lazy, lazy.mean(("chain", "draw"))):
+        with pytest.raises(ts.TraceError, match="observations have changed"):
+            result.compute()

@@ -126,6 +126,8 @@ def _picked(blocks: da.Array, evaluator: Evaluator, variable: str) -> LazyArray:
 
 def _values(job: Job, batches: list[Batch], chains: slice, draws: slice) -> Arrays:
     evaluator, plan = job
+    for batch in batches:
+        batch.check()
     with plan.turns:
         block = plan.block(chains, draws)
         shape, results = block.shape, evaluator.values(block, batches)
@@ -135,6 +137,8 @@ def _values(job: Job, batches: list[Batch], chains: slice, draws: slice) -> Arra
 
 def _sums(skips_nan: bool, job: Job, batches: list[Batch], *region: slice) -> dict[str, Sum]:
     evaluator, plan = job
+    for batch in batches:
+        batch.check()
     with plan.turns:
         sums = evaluator.sums(plan.block(*region), batches)
         if skips_nan and any(np.isnan(each.total).any() for each in sums.values()):

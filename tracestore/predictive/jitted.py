@@ -1,5 +1,6 @@
 """Running a user's function on a block of draws as one JAX program."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -41,24 +42,32 @@ def _keys(seed: np.ndarray, numbers: np.ndarray, tile: int) -> np.ndarray:
     return mixed[:, None].view(np.uint32)
 
 
-def _check_fits_jax(what: str, values: PyTree) -> None:
+def _extremes(values: np.ndarray) -> np.ndarray:
+    """The lowest and the highest along the first axis."""
+    rows = np.atleast_1d(values)
+    return np.stack([np.fmin.reduce(rows), np.fmax.reduce(rows)])
+
+
+def _spoilt(values: PyTree, least_spread: float = 1e-13) -> np.ndarray:
     """JAX has 32 bits by default, in which large counts wrap and dates lose their spread."""
     if not (isinstance(values, np.ndarray) and values.size and values.dtype.kind in "iuf"):
-        return
+        return np.empty(0)
     narrow = jax.dtypes.canonicalize_dtype(values.dtype)
     if narrow == values.dtype:
-        return
-    rows = np.atleast_1d(values)
-    low, high = rows.min(0), rows.max(0)
-    if narrow.kind == "f":
-        with np.errstate(all="ignore"):
-            spread = (high - low) / abs(high)
-        is_lost = (abs(high) > _LARGE_OFFSET) & (spread > 1e-13) & (spread < _FEW_STEPS)
-    else:
-        is_lost = (low < np.iinfo(narrow).min) | (high > np.iinfo(narrow).max)
-    if is_lost.any():
+        return np.empty(0)
+    low, high = _extremes(values)
+    if narrow.kind != "f":
+        return high[(low < np.iinfo(narrow).min) | (high > np.iinfo(narrow).max)]
+    with np.errstate(all="ignore"):
+        spread = (high - low) / abs(high)
+    return high[(abs(high) > _LARGE_OFFSET) & (spread >= least_spread) & (spread < _FEW_STEPS)]
+
+
+def _check_fits_jax(what: str, values: PyTree) -> None:
+    if (spoilt := _spoilt(values)).size:
+        narrow = jax.dtypes.canonicalize_dtype(values.dtype)
         raise InvalidInputError(
-            f"{what} has values near {high[is_lost][0]:.10g} that JAX's {narrow} cannot hold. "
+            f"{what} has values near {spoilt[0]:.10g} that JAX's {narrow} cannot hold. "
             'Pass backend="numpy", or first call jax.config.update("jax_enable_x64", True).'
         )
 
@@ -96,6 +105,7 @@ class JaxEvaluator(Evaluator):
         self._has_x64 = jax.dtypes.canonicalize_dtype(float) == np.dtype(np.float64)
         for leaf in jax.tree.leaves(self.args):
             self._check("args", leaf)
+        self._fitting: set[str] = set()  # variables of which all draws are known to fit JAX's types
         self.is_on_device = jax.default_backend() != "cpu"
         self._batch_size = len(example) if example else 0
         self._seed = np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
@@ -134,6 +144,18 @@ class JaxEvaluator(Evaluator):
     def _check(self, what: str, values: PyTree) -> None:
         if self.is_from_user:
             _check_fits_jax(what, values)
+
+    def _check_draws(self, name: str, values: np.ndarray, step: int) -> None:
+        """A block can only raise doubt. All draws decide, as the budget sets the blocks."""
+        if not self.is_from_user or name in self._fitting:
+            return
+        if _spoilt(values, least_spread=0).size:
+            chains, draws = self.posterior.shape
+            found = _extremes(values)
+            for region in itertools.product(spans(chains, 1), spans(draws, step)):
+                found = _extremes(np.concatenate([found, self.posterior.read(name, *region)[0]]))
+            _check_fits_jax(repr(name), found)
+            self._fitting.add(name)
 
     def _padded(self, data: PyTree) -> PyTree:
         """A short batch repeats its last observation, so that all have one shape."""
@@ -205,7 +227,7 @@ class JaxEvaluator(Evaluator):
         with jax.enable_x64(self._has_x64):
             moving = {name: draws[name] for name in self.needed if name not in self._fixed}
             for name, values in moving.items():
-                self._check(repr(name), values)
+                self._check_draws(name, values, draws.usual_length)
             for span in spans(len(draws), rows):
                 count = span.stop - span.start
                 padded = span if count == rows else np.arange(rows) % count + span.start

@@ -13,6 +13,7 @@ import dask
 import numpy as np
 
 from tracestore._utils.aliases import PyTree
+from tracestore._utils.checksums import checksum
 from tracestore._utils.tensors import is_torch, to_numpy
 from tracestore._utils.trees import leaves_of, map_leaves
 from tracestore.errors import InvalidInputError
@@ -28,10 +29,18 @@ class Batch:
     span: slice  # among all observations
     load: Callable[[], PyTree]
     is_held: bool  # whether the budget allows a copy of it to stay on a device
+    checksums: list[int] | None = None  # of data that the caller can still change
     _placed: PyTree = None
 
     def __len__(self) -> int:
         return self.span.stop - self.span.start
+
+    def check(self) -> None:
+        if self.checksums is not None and self.checksums != _checksums(self.load()):
+            raise InvalidInputError(
+                "The observations have changed since this prediction was made, and were too large "
+                "for it to keep its own. Give it a copy, or compute it before changing them."
+            )
 
     def placed(self, place: Callable[[PyTree], PyTree]) -> PyTree:
         """Its data as the function takes them."""
@@ -59,16 +68,21 @@ def batches_of(data: PyTree, batch_size: int | None = None, memory: int = 0) -> 
             f"are {[tuple(array.shape) for array in arrays]}, in a {type(data).__name__}."
         )
     count, size = len(arrays[0]), sum(array.nbytes for array in arrays)
-    if size <= LARGEST_COPY:  # the caller may fill the same arrays again
+    is_copied = size <= LARGEST_COPY  # the caller may fill the same arrays again
+    if is_copied:
         data = map_leaves(_copy, data)
     if batch_size is None:
         batch_size = math.ceil(count / math.ceil(count / _USUAL_ROWS))
     elif not isinstance(batch_size, int | np.integer) or batch_size < 1:
         raise InvalidInputError(f"batch_size={batch_size!r} must be a whole number, 1 or more.")
-    return [
-        Batch(number, span, _holding(rows_of(data, span)), is_held=size <= memory)
-        for number, span in enumerate(spans(count, int(batch_size)))
-    ]
+    batches = []
+    for number, span in enumerate(spans(count, int(batch_size))):
+        rows = rows_of(data, span)
+        checksums = None if is_copied else _checksums(rows)
+        batches.append(
+            Batch(number, span, _holding(rows), is_held=size <= memory, checksums=checksums)
+        )
+    return batches
 
 
 def count_of(batches: list[Batch]) -> int:
@@ -77,6 +91,10 @@ def count_of(batches: list[Batch]) -> int:
 
 def rows_of(data: PyTree, rows: slice | np.ndarray) -> PyTree:
     return map_leaves(lambda leaf: leaf[rows], data)
+
+
+def _checksums(data: PyTree) -> list[int]:
+    return [checksum(leaf) for leaf in leaves_of(data)]
 
 
 def _holding(data: PyTree) -> Callable[[], PyTree]:

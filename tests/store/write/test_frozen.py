@@ -2,6 +2,9 @@
 
 import copy
 import os
+import tempfile
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +13,9 @@ from numpy.testing import assert_array_equal
 
 import tracestore as ts
 from tests.support import require
+from tracestore._utils import checksums
 from tracestore.errors import DamagedRunError, InvalidInputError, TraceWarning
+from tracestore.store.backends import disks
 from tracestore.store.write import frozen
 
 torch = require("torch")
@@ -114,6 +119,9 @@ CHANGES = {
 }
 
 
+SETTLED = 0.15  # seconds, after which a file's time is trusted
+
+
 def held(memory, folder, width=1500):
     """A network whose frozen weights lie in this kind of memory."""
     model = network(width)
@@ -124,6 +132,7 @@ def held(memory, folder, width=1500):
         np.save(folder / "base.npy", weight.numpy())
         mode = {"private file": "c", "shared file": "r+"}[memory]
         weight.data = torch.from_numpy(np.load(folder / "base.npy", mmap_mode=mode))
+        time.sleep(SETTLED)
     return model
 
 
@@ -185,14 +194,36 @@ def test_mapped_weights_are_followed_whatever_becomes_of_their_file(run, tmp_pat
     assert_holds(run, history)
 
 
+@pytest.mark.parametrize("pause", [0, SETTLED])
+@pytest.mark.parametrize("parent", [None, "/dev/shm"])
+def test_writes_through_another_mapping_of_the_file_are_stored(run, parent, pause):
+    if parent and not os.path.isdir(parent):
+        pytest.skip("there is no RAM disk")
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        model = held("private file", Path(folder), width=300)
+        other = np.load(Path(folder) / "base.npy", mmap_mode="r+")
+
+        def write(draw):
+            other[-1, -1] = draw
+            time.sleep(pause)
+
+        with ts.ZarrTrace(run).writer() as writer:
+            history = sample(writer, model, 4, write)
+    assert [each["0.weight"][-1, -1] for each in history] == [0, 1, 2, 3]
+    assert_holds(run, history)
+
+
 @pytest.mark.skipif(not os.access("/proc/self/pagemap", os.R_OK), reason="needs Linux's page map")
 def test_weights_that_are_mapped_by_safetensors_are_read_only_for_the_first_draw(
     run, tmp_path, monkeypatch
 ):
-    model, read, checksum = network(1500), [], frozen._checksum
+    model, read, checksum = network(1500), [], frozen.checksum
     require("safetensors.torch").save_file({"weight": model[0].weight}, tmp_path / "base")
     model[0].weight.data = require("safetensors.torch").load_file(tmp_path / "base")["weight"]
-    monkeypatch.setattr(frozen, "_checksum", lambda x: read.append(x.nbytes) or checksum(x))
+    if not disks.is_on(tmp_path, b"ext4|xfs"):
+        pytest.skip("needs ext4 or XFS")
+    time.sleep(SETTLED)
+    monkeypatch.setattr(frozen, "checksum", lambda x: read.append(x.nbytes) or checksum(x))
     with ts.ZarrTrace(run).writer() as writer:
         history = sample(writer, model, 5, state=model)
     assert read.count(model[0].weight.nbytes) == 1
@@ -207,8 +238,8 @@ def test_the_sums_for_a_device_notice_swaps_and_pairs_of_signs(dtype):
         swapped, negated = bits.clone(), bits.clone()
         swapped[pair] = bits[pair[::-1]]
         negated[pair] ^= torch.iinfo(dtype).min
-        assert not frozen._sums(swapped).equal(frozen._sums(bits))
-        assert not frozen._sums(negated).equal(frozen._sums(bits))
+        assert not checksums._sums(swapped).equal(checksums._sums(bits))
+        assert not checksums._sums(negated).equal(checksums._sums(bits))
 
 
 def test_a_thawed_weight_is_stored_whatever_moves_it(run):

@@ -30,10 +30,11 @@ def is_plain_disk(path: Path) -> bool:
 
     FUSE, for one, takes that call and does nothing, and before Linux 5.8 it hid failed writes.
     """
-    return _is_on(path, b"ext4|xfs|tmpfs")
+    return is_on(path, b"ext4|xfs|tmpfs")
 
 
-def _is_on(path: Path, file_systems: bytes) -> bool:
+def is_on(path: Path, file_systems: bytes) -> bool:
+    """Whether it is on one of these file systems, given as a pattern, under Linux 5.8 or later."""
     if sys.platform != "linux" or not locks.EXIST:
         return False
     if [*map(int, re.findall(r"\d+", os.uname().release))] < [5, 8]:
@@ -94,7 +95,7 @@ def write_parts(descriptor: int, parts: Iterable[bytes], run: Path) -> None:
         first.append(part)
         if (size := size + len(part)) > _STRETCH:
             parts = itertools.chain(_drained(first), parts)
-            if _is_on(run, b"tmpfs"):
+            if is_on(run, b"tmpfs"):
                 return _write_in_place(descriptor, parts)
             return _stream(descriptor, parts, is_plain_disk(run))
     return _write(descriptor, memoryview(b"".join(first)))

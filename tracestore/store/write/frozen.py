@@ -4,41 +4,26 @@ torch counts the writes to a tensor, but not those through `.data` or NumPy. So 
 all values, unless the operating system knows that they have not been written.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import google_crc32c
 import numpy as np
 
 from tracestore._utils.aliases import PyTree
-from tracestore._utils.mapped import mapped_file
+from tracestore._utils.checksums import checksum
 from tracestore._utils.pieces import numpy_type
 from tracestore._utils.tensors import Location, bits_of, is_torch, location_of, to_numpy
 from tracestore.store.format.constants import name_for
+from tracestore.store.write.mapped import mapped_file
 
 _WORTH_ASKING = 2**18  # bytes, whose checksum takes longer than asking the operating system
-_SUMMED_TOGETHER = 1021
-
-
-def _checksum(bits: PyTree) -> int:
-    values = bits if bits.is_cpu else _sums(bits).cpu()
-    return google_crc32c.value(values.numpy().view(np.uint8))
-
-
-def _sums(bits: PyTree) -> PyTree:
-    """Made on a device. They go both ways, as a swap or two changed signs leave a sum as it was."""
-    end = len(bits) - len(bits) % _SUMMED_TOGETHER
-    grid = bits[:end].view(-1, _SUMMED_TOGETHER)
-    by_column, by_row = grid.sum(0, dtype=bits.dtype), grid.sum(1, dtype=bits.dtype)
-    return sys.modules["torch"].cat([by_column, by_row, bits[end:]])
 
 
 class _Stored:
     """A tensor's memory, and the `name` of the file that has its values."""
 
     def __init__(self, name: str, bits: PyTree) -> None:
-        self.name, self._bits, self._checksum = name, bits, _checksum(bits)
+        self.name, self._bits, self._checksum = name, bits, checksum(bits)
         is_large = bits.is_cpu and bits.nbytes >= _WORTH_ASKING
         self._address = bits.data_ptr()
         self._mapped = mapped_file(self._address, bits.nbytes) if is_large else None
@@ -49,7 +34,7 @@ class _Stored:
         if self._mapped and self._mapped.is_unchanged():
             return True
         self._mapped = None
-        return _checksum(self._bits) == self._checksum
+        return checksum(self._bits) == self._checksum
 
 
 class Frozen:
